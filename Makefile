@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+JOBS := $(shell nproc)
+NATIVE := CMakeLists.txt $(wildcard custom_ops/core/* custom_ops/ops/*)
+
+.PHONY: install demo test test-python test-cpp sanitize lint bench clean
+
+install: $(VENV)/.installed
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade 'pip>=23.1' scikit-build-core cmake ninja 'tensorflow==2.22.*'
+	touch $@
+
+# In place, and against this environment's TensorFlow, so that a rebuild compiles only what changed.
+$(VENV)/.installed: $(VENV)/.ready $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/ops -e '.[dev]'
+	touch $@
+
+# make demo CRITEO=train.txt trains on a real Criteo file.
+demo: install
+	$(BIN)/python examples/click_model.py $(if $(CRITEO),--criteo "$$CRITEO")
+
+test: test-cpp test-python
+
+test-python: install
+	$(BIN)/pytest
+
+# $(1) names the build, and $(2) has its CMake options.
+define run_cpp_tests
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING \
+		-DEV_OPS=OFF -DEV_TESTS=ON $(2)
+	$(BIN)/cmake --build build/$(1) --parallel $(JOBS)
+	build/$(1)/custom_ops/tests/core_tests
+endef
+
+test-cpp: $(VENV)/.ready
+	$(call run_cpp_tests,core,-DCMAKE_BUILD_TYPE=Release)
+
+# The second build also covers the code for processors without AVX2.
+comma := ,
+sanitize: $(VENV)/.ready
+	$(call run_cpp_tests,address,-DEV_SANITIZE=address$(comma)undefined)
+	$(call run_cpp_tests,thread,-DEV_SANITIZE=thread -DCMAKE_CXX_FLAGS=-DEV_BASELINE_ONLY)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python benchmarks/compare.py $(BENCH)
+
+clean:
+	rm -rf build $(VENV) .peers

@@ -1,0 +1,112 @@
+#include "core/lookup.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/simd.h"
+
+namespace embedvar {
+namespace {
+
+struct Task {
+  size_t feature, first_bag, last_bag;
+};
+
+size_t CostOf(const Feature& feature, size_t width) {
+  return feature.id_count() * (width + Workers::kKeyCost) + feature.bag_count * width;
+}
+
+void Pool(const Feature& feature, const Bags& bags, const float* const* rows, size_t width,
+          Vectors<float> out) {
+  Vectorized([&, rows, width, out] {
+    const Columns columns{width};
+    const Prefetcher prefetch(width * sizeof(float));
+    const size_t ahead = Lookahead(width * sizeof(float)), count = bags.count();
+    const bool clipped = feature.max_norm > 0;
+    for (size_t i = 0; i < ahead; ++i) prefetch(rows[i]);
+    if (bags.plain() && !clipped) {
+      for (size_t i = 0; i < count; ++i) {
+        prefetch(rows[i + ahead]);
+        columns.Copy(rows[i], out[i]);
+      }
+      return;
+    }
+    for (size_t bag = 0, i = 0; bag < count; ++bag) {
+      float* sum = out[bag];
+      columns.ForEach([=](size_t j) { sum[j] = 0; });
+      for (const size_t end = bags.start(bag + 1); i < end; ++i) {
+        prefetch(rows[i + ahead]);
+        const float* row = rows[i];
+        const float factor = bags.weight(i) * (clipped ? feature.Clip(columns.Dot(row, row)) : 1);
+        columns.ForEach([=](size_t j) { sum[j] += factor * row[j]; });
+      }
+      const float scale = bags.Scale(bag);
+      if (scale != 1) columns.ForEach([=](size_t j) { sum[j] *= scale; });
+    }
+  });
+}
+
+}  // namespace
+
+void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
+            const std::vector<LookupOutput>& outputs, Workers workers) {
+  std::vector<Task> tasks;
+  size_t total_cost = 0;
+  for (size_t f = 0; f < features.size(); ++f) {
+    const size_t bags = features[f].bag_count;
+    const size_t cost = CostOf(features[f], tables[features[f].table]->width());
+    const size_t pieces = std::min(bags, cost / Workers::kTaskCost + 1);
+    for (size_t k = 0; k < pieces; ++k) tasks.push_back({f, bags * k / pieces, bags * (k + 1) / pieces});
+    total_cost += cost;
+  }
+  workers.For(total_cost).ForEach(tasks.size(), [&](size_t t) {
+    const auto [f, first, last] = tasks[t];
+    const Table& table = *tables[features[f].table];
+    const size_t width = table.width();
+    const LookupOutput& output = outputs[f];
+    const Bags bags(features[f], first, last);
+    const auto reader = About(table.name(), [&] {
+      return Table::Reader(table, bags.keys(), bags.key_count());
+    });
+    Pool(features[f], bags, reader.rows(), width, {output.vectors[tasks[t].first_bag], output.vectors.stride});
+    if (!output.rows) return;
+    if (features[f].padding) {
+      std::fill(output.rows + features[f].FirstPosition(first) * width,
+                output.rows + features[f].FirstPosition(last) * width, 0.0f);
+    }
+    for (size_t i = 0; i < bags.key_count(); ++i) {
+      std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
+    }
+  });
+}
+
+void WeightGradient(const Feature& feature, size_t width, const float* rows,
+                    Vectors<const float> upstream, float* gradient, Workers workers) {
+  const size_t bag_cost = CostOf(feature, width) / std::max<size_t>(feature.bag_count, 1) + 1;
+  workers.ForRanges(feature.bag_count, bag_cost, [&](size_t first, size_t last) {
+    const Bags bags(feature, first, last);
+    const Columns columns{width};
+    Vectorized([&] {
+      for (size_t bag = 0; bag < bags.count(); ++bag) {
+        const size_t begin = bags.start(bag), end = bags.start(bag + 1);
+        float* by_position = gradient + feature.Offset(first + bag) - feature.FirstPosition(first + bag);
+        const float scale = bags.Scale(bag);
+        float along_output = 0;  // the upstream gradient times the bag's vector
+        for (size_t i = begin; i < end; ++i) {
+          const float* row = rows + bags.position(i) * width;
+          const float clip = feature.max_norm > 0 ? feature.Clip(columns.Dot(row, row)) : 1;
+          const float along_row = columns.Dot(upstream[first + bag], row) * clip * scale;
+          by_position[bags.position(i)] = along_row;
+          along_output += bags.weight(i) * along_row;
+        }
+        // A weight also pulls through the denominator.
+        for (size_t i = begin; i < end && feature.combiner != Combiner::kSum; ++i) {
+          const float slope = feature.combiner == Combiner::kMean ? 1 : bags.weight(i) * scale;
+          by_position[bags.position(i)] -= along_output * scale * slope;
+        }
+      }
+    });
+  });
+}
+
+}  // namespace embedvar

@@ -1,0 +1,26 @@
+// The grouped lookup, and the gradient of its weights.
+#pragma once
+
+#include <vector>
+
+#include "core/feature.h"
+#include "core/table.h"
+#include "core/workers.h"
+
+namespace embedvar {
+
+struct LookupOutput {
+  Vectors<float> vectors;
+  // Optional: each id's row by position, unclipped. Gradients through weights and `max_norm` need
+  // the rows as they were read, and the table may have moved on by then.
+  float* rows = nullptr;
+};
+
+void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
+            const std::vector<LookupOutput>& outputs, Workers workers);
+
+// Writes the gradient of each weight, laid out like the weights. Padding's is left alone.
+void WeightGradient(const Feature& feature, size_t width, const float* rows,
+                    Vectors<const float> upstream, float* gradient, Workers workers);
+
+}  // namespace embedvar

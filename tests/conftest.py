@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import keras
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    """Real data, which is not ours to ship."""
+    if not os.environ.get("EV_TEST_DATA"):
+        pytest.skip("set EV_TEST_DATA to the folder of real data sets; see CONTRIBUTING.md")
+    return Path(os.environ["EV_TEST_DATA"])

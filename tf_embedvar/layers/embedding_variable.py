@@ -1,0 +1,163 @@
+"""The embedding layer."""
+
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_embedvar import arguments
+from tf_embedvar.internals import no_autograph
+from tf_embedvar.layers.base import LookupLayer
+from tf_embedvar.layers.grouping import Grouping
+from tf_embedvar.layers.table_weight import TableWeight
+from tf_embedvar.table import stream
+from tf_embedvar.table.ids import Ids, as_tensor
+from tf_embedvar.table.lookup import Use
+from tf_embedvar.table.origin import draw_origin
+from tf_embedvar.table.table import Table
+
+_MAX_WIDTH = 2**16
+_MAX_SAMPLE_VALUES = 2**28
+_KERAS_ARGUMENTS = {"name", "trainable", "dtype", "activity_regularizer", "autocast"}
+_STOCK_ARGUMENTS = {
+    "input_dim": "A table has no vocabulary size: leave it out.",
+    "mask_zero": "Use `mask_value=0`.",
+}
+
+
+@keras.saving.register_keras_serializable("tf_embedvar")
+class EmbeddingVariable(LookupLayer):
+    """Gives each distinct id its own trainable vector, with no vocabulary.
+
+    Ids are integers or strings, in a dense, ragged or sparse tensor. A lookup changes nothing: an
+    id gets its row when one of `tf_embedvar.optimizers` first trains it, and until then reads the
+    vector that it will start from.
+
+    >>> layer = EmbeddingVariable(8)
+    >>> layer(np.array([[7, -3, 2**62]])).shape
+    TensorShape([1, 3, 8])
+
+    Args:
+        output_dim: The length of each vector, at most 65,536.
+        embeddings_initializer: Any Keras initializer. It is called once, for 256 rows, from which
+            each id's first vector is put together.
+        seed: With the id, it decides that first vector. It also seeds an unseeded initializer.
+            `None` draws one from Keras's global seed.
+        initializer_rows: If given, id `k` starts as row `k mod initializer_rows` of one draw of
+            that many rows, as in DeepRec.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis of the ids.
+        mask_value: An id that is padding. It reads zeros, is never stored or counted, and gives
+            unpooled outputs a Keras mask.
+        max_norm: Longer vectors are shortened to this norm when they are read.
+
+    Attributes:
+        table: The `Table` that holds the rows.
+    """
+
+    def __init__(
+        self,
+        output_dim: int,
+        *,
+        embeddings_initializer: Any = "uniform",
+        seed: int | None = None,
+        initializer_rows: int | None = None,
+        combiner: str | None = None,
+        mask_value: int | str | None = None,
+        max_norm: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{key: kwargs[key] for key in kwargs.keys() & _KERAS_ARGUMENTS})
+        owner = f"Layer '{self.name}'"
+        for key in sorted(kwargs.keys() - _KERAS_ARGUMENTS):
+            advice = _STOCK_ARGUMENTS.get(key) or arguments.suggest(key, type(self).__init__)
+            raise ValueError(f"{owner}: `{key}` is not an argument of EmbeddingVariable. {advice}")
+        self.output_dim = arguments.integer(owner, "output_dim", output_dim, most=_MAX_WIDTH)
+        if seed is not None:
+            seed = arguments.integer(owner, "seed", seed, least=arguments.INT64_MIN)
+        if initializer_rows is not None:
+            most = _MAX_SAMPLE_VALUES // self.output_dim
+            initializer_rows = arguments.integer(
+                owner, "initializer_rows", initializer_rows, 1, most
+            )
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        if self.embeddings_initializer is None:
+            arguments.refuse(owner, "embeddings_initializer", "a Keras initializer", None)
+        self.seed, self.initializer_rows = seed, initializer_rows
+
+        origin = draw_origin(
+            owner, self.output_dim, self.embeddings_initializer, seed, initializer_rows
+        )
+        self.table = Table(self.name, origin)
+        self.use = Use(self.table, combiner, mask_value, max_norm)
+        self._grouping = Grouping(owner, [self.use])
+        with keras.name_scope(self.name, caller=self):
+            self.embeddings = TableWeight(self.table)
+        self.embeddings.trainable = self.trainable
+
+    @property
+    def combiner(self) -> str | None:
+        return self.use.combiner
+
+    @property
+    def mask_value(self) -> int | str | None:
+        return self.use.mask_value
+
+    @property
+    def max_norm(self) -> float | None:
+        return self.use.max_norm
+
+    @no_autograph
+    def __call__(self, ids: Ids, *args: Any, **kwargs: Any) -> Any:
+        def convert(value: Any) -> Any:  # Keras would take a list for many inputs
+            return (
+                as_tensor(value) if isinstance(value, list | tuple | range | int | str) else value
+            )
+
+        if "weights" in kwargs:
+            kwargs["weights"] = convert(kwargs["weights"])
+        return super().__call__(convert(ids), *map(convert, args), **kwargs)
+
+    def call(self, ids: Ids, weights: Any = None) -> Any:
+        return self._lookup(self._grouping, [ids], [weights])[0]
+
+    def compute_output_spec(self, ids: Any, weights: Any = None) -> keras.KerasTensor:
+        self.table.graph_users.add(id(self))
+        return self._output_spec(self._grouping, [ids], [weights])[0]
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return self._output_shape(self._grouping, [tuple(input_shape)])[0]
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        return (self._masks(self._grouping, [ids]) or [None])[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "output_dim": self.output_dim,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "seed": self.seed,
+            "initializer_rows": self.initializer_rows,
+            "combiner": self.combiner,
+            "mask_value": self.mask_value,
+            "max_norm": self.max_norm,
+        }
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, weight in self._other_weights().items():
+            store[name] = weight
+        max_bytes = int(min(stream.FRAME_BYTES, getattr(store, "max_shard_size", np.inf) / 2))
+        for number, frame in enumerate(stream.read(self.table.handle, max_bytes)):
+            store[f"frame_{number}"] = np.frombuffer(frame, np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        saved = set(store.keys())
+        names = itertools.takewhile(saved.__contains__, (f"frame_{n}" for n in itertools.count()))
+        stream.restore(self.table.handle, (store[name].tobytes() for name in names))
+        for name, weight in self._other_weights().items():
+            weight.assign(store[name])
+
+    def _other_weights(self) -> dict[str, Any]:
+        """Those that a subclass has added."""
+        own = self._trainable_variables + self._non_trainable_variables
+        return {str(i): weight for i, weight in enumerate(own) if weight is not self.embeddings}

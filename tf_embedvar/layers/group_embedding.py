@@ -1,0 +1,128 @@
+"""Many lookups in one op."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from tf_embedvar.layers.base import LookupLayer
+from tf_embedvar.layers.embedding_variable import EmbeddingVariable
+from tf_embedvar.layers.grouping import Grouping
+from tf_embedvar.table.lookup import Use
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """Another use of a layer's table, for a `GroupEmbedding`.
+
+    It has its own `combiner` and `mask_value`, and inherits neither. The layer's `max_norm` applies.
+    """
+
+    layer: EmbeddingVariable
+    combiner: str | None = None
+    mask_value: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layer, EmbeddingVariable):
+            raise TypeError(
+                f"Feature: `layer` must be an EmbeddingVariable. Received: {self.layer}"
+            )
+        object.__setattr__(self, "mask_value", self.use.mask_value)
+
+    @property
+    def use(self) -> Use:
+        return Use(self.layer.table, self.combiner, self.mask_value, self.layer.max_norm)
+
+
+@keras.saving.register_keras_serializable("tf_embedvar")
+class GroupEmbedding(LookupLayer):
+    """Looks up many features in one op, which is much faster than a layer for each.
+
+    >>> users, items = EmbeddingVariable(4), EmbeddingVariable(8)
+    >>> group = GroupEmbedding({"user": users, "history": Feature(items, "mean")}, concat=True)
+    >>> group({"user": np.array([7]), "history": np.array([[1, 2, 3]])}).shape
+    TensorShape([1, 12])
+
+    Ids, `weights` and outputs have the structure of `features`. A list of F features also takes one
+    `[batch, F]` or `[batch, F, bag]` tensor, and then gives `[batch, F, width]` if the widths are
+    equal. A step trains all of a group's features, with zeros for an output that the loss ignores.
+
+    Args:
+        features: A list or dict of `EmbeddingVariable` layers and `Feature`s. They may share tables.
+        concat: Give one `[batch, total width]` tensor; a dict's features go in sorted key order.
+    """
+
+    def __init__(self, features: Any, *, concat: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        owner = f"Layer '{self.name}'"
+        named = isinstance(features, dict) and all(isinstance(key, str) for key in features)
+        names = sorted(features) if named else None
+        members = [features[name] for name in names] if names is not None else features
+        if not isinstance(members, list | tuple) or not all(
+            isinstance(member, EmbeddingVariable | Feature) for member in members
+        ):
+            raise TypeError(
+                f"{owner}: `features` must be a list, or a dict with string keys, of "
+                f"EmbeddingVariable layers and Features. Received: features={features}"
+            )
+        if not members:
+            raise ValueError(f"{owner}: `features` is empty. Give at least one layer.")
+        self.concat = bool(concat)
+        self._grouping = Grouping(owner, [member.use for member in members], names, self.concat)
+        layers = (m.layer if isinstance(m, Feature) else m for m in members)
+        # A tuple, because Keras hides lists and dicts from tf.train.Checkpoint.
+        self.layers = tuple(dict.fromkeys(layers))
+        if not self.trainable:
+            self.trainable = False  # reaches the layers, now that there are some
+
+    def call(self, ids: Any, weights: Any = None) -> Any:
+        return self._lookup(self._grouping, ids, weights)
+
+    def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+        for layer in self.layers:
+            layer.table.graph_users.add(id(self))
+        return self._output_spec(self._grouping, ids, weights)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self._output_shape(self._grouping, input_shape)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        return self._masks(self._grouping, ids)
+
+    def get_config(self) -> dict[str, Any]:
+        numbers = {layer.table: number for number, layer in enumerate(self.layers)}
+        uses = [
+            {"layer": numbers[use.table], "combiner": use.combiner, "mask_value": use.mask_value}
+            for use in self._grouping.uses
+        ]
+        config = {
+            **super().get_config(),
+            "layers": [keras.saving.serialize_keras_object(layer) for layer in self.layers],
+            "features": uses,
+            "feature_names": self._grouping.names,
+            "concat": self.concat,
+        }
+        # Keras marks an object that it serializes twice, but only on routes that keep it shared.
+        severed = [
+            layer.name
+            for layer in self.layers
+            if layer.table.graph_users - {id(self)}
+            and "shared_object_id" not in keras.saving.serialize_keras_object(layer)
+        ]
+        return {**config, "severed": severed} if severed else config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GroupEmbedding":
+        config = dict(config)
+        if "severed" in config:
+            raise ValueError(
+                f"Layer '{config['name']}' shares the tables {config['severed']} with another "
+                "layer, and a copy made from its config alone would not. Copy the model with "
+                "`copy.deepcopy` or by saving it, or put all uses of a table in one group."
+            )
+        layers = [keras.saving.deserialize_keras_object(layer) for layer in config.pop("layers")]
+        features = [
+            Feature(**{**use, "layer": layers[use["layer"]]}) for use in config.pop("features")
+        ]
+        names = config.pop("feature_names")
+        return cls(dict(zip(names, features, strict=True)) if names else features, **config)

@@ -1,0 +1,1 @@
+"""Tables, and every call of the raw ops."""

@@ -1,0 +1,55 @@
+"""The small variable through which a table receives its gradient.
+
+A tape gives gradients only for variables. So each table has an anchor, which holds zeros and is an
+input of every lookup. Its gradient is an `IndexedSlices` whose values are a packet: the distinct
+keys, their counts and their summed gradients (custom_ops/core/packet.h). Our optimizers unpack it.
+"""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import tensorflow as tf
+
+if TYPE_CHECKING:
+    from tf_embedvar.table.table import Table
+
+PACKET_WIDTH = 32
+ANCHOR_SHAPE = (2, PACKET_WIDTH)
+
+
+class _Guard:
+    """An anchor's constraint, which stock optimizers call after their update and ours never do."""
+
+    def __init__(self, table: "Table") -> None:
+        self.table = table
+
+    def __call__(self, _: Any) -> NoReturn:
+        with tf.init_scope():
+            self.table.anchor.assign(tf.zeros(ANCHOR_SHAPE))
+        raise ValueError(
+            f"Layer '{self.table.name}' cannot be trained by a stock optimizer, which knows nothing "
+            "of its rows. Set `optimizer` to one of `tf_embedvar.optimizers`, such as "
+            "`ev.optimizers.Adam()`, or keep yours for the dense weights with "
+            "`ev.optimizers.Split(dense=yours, tables=ev.optimizers.Adagrad(0.05))`."
+        )
+
+
+def make_anchor(table: "Table") -> tf.Variable:
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.Variable(tf.zeros(ANCHOR_SHAPE), name="embeddings", constraint=_Guard(table))
+
+
+def table_of(variable: Any) -> "Table | None":
+    """Returns the table that a Keras or TensorFlow variable is the anchor of, if any."""
+    guard = getattr(variable, "constraint", None)
+    return guard.table if isinstance(guard, _Guard) else None
+
+
+def packets_of(table: "Table", gradient: Any) -> tf.Tensor:
+    if not isinstance(gradient, tf.IndexedSlices):
+        raise ValueError(
+            f"Layer '{table.name}': its gradient was made dense, which loses the ids. That happens "
+            "to a lookup inside `tf.while_loop` or `tf.map_fn` (look up before the loop), and "
+            "when gradients are added up (use `gradient_accumulation_steps`) or scaled with `*` "
+            "(use `tf.scalar_mul`)."
+        )
+    return gradient.values

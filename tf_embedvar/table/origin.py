@@ -1,0 +1,42 @@
+"""Draws the sample from which every key's initial row is put together."""
+
+import dataclasses
+import random
+from typing import Any
+
+import tensorflow as tf
+
+_SAMPLE_ROWS = 256  # one for each value of a byte; custom_ops/core/initial_rows.h has the rule
+_INITIALIZER_SEEDS = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    sample: tf.Tensor
+    seed: int = 0
+    by_remainder: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.sample.shape[1]
+
+
+def draw_origin(
+    owner: str, width: int, initializer: Any, seed: int | None, initializer_rows: int | None
+) -> Origin:
+    """Calls `initializer` once. `seed` seeds it too, unless it has a seed of its own."""
+    if seed is None:
+        seed = random.randint(1, _INITIALIZER_SEEDS)  # keras.utils.set_random_seed seeds `random`
+    if hasattr(initializer, "seed") and hasattr(initializer, "get_config"):
+        config = initializer.get_config()
+        if config.get("seed", 0) is None:
+            initializer = initializer.from_config({**config, "seed": seed % _INITIALIZER_SEEDS})
+    shape = (initializer_rows or _SAMPLE_ROWS, width)
+    with tf.init_scope():
+        sample = tf.cast(initializer(shape, dtype="float32"), tf.float32)
+        if sample.shape != shape or not tf.reduce_all(tf.math.is_finite(sample)):
+            raise ValueError(
+                f"{owner}: `embeddings_initializer` must return finite numbers in the shape that "
+                f"it is asked for, {shape}. Received: {sample!r}"
+            )
+    return Origin(sample, seed, by_remainder=initializer_rows is not None)

@@ -1,0 +1,63 @@
+"""The native table behind a `Table`: its lifetime, and its place in a SavedModel."""
+
+import uuid
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embedvar.table import stream
+from tf_embedvar.table.library import ops
+from tf_embedvar.table.origin import Origin
+
+
+class Resource(tf.saved_model.experimental.TrackableResource):
+    """A named resource in host memory, on the task of the enclosing `tf.device`, if there is one.
+
+    It is destroyed with this object. No lookup or update ever creates it, so a table that is lost
+    gives an error and never a fresh, empty table.
+    """
+
+    def __init__(self, name: str, origin: Origin) -> None:
+        self.name, self.width = name, origin.width
+        self.closed = False
+        with tf.init_scope():
+            super().__init__(device="CPU:0")
+            self._create(origin)
+
+    def blank_twin(self) -> "Resource":
+        """Returns a table like this one, to be restored into."""
+        return Resource(self.name, self._blank_origin())
+
+    def close(self) -> None:
+        with tf.init_scope():
+            self._destroy_resource()
+        self.closed = True
+
+    @property
+    def handle(self) -> tf.Tensor:
+        if self.closed:
+            raise ValueError(f"Table '{self.name}' was closed. Make a new layer.")
+        return self.resource_handle
+
+    def _blank_origin(self) -> Origin:
+        return Origin(tf.zeros([1, self.width]), by_remainder=True)
+
+    def _create(self, origin: Origin) -> None:
+        ops.embed_var_create(
+            self.handle, self.name, origin.seed, origin.by_remainder, origin.sample
+        )
+
+    def _create_resource(self) -> tf.Tensor:
+        # A graph runs this op again and again, and must get the same table each time.
+        return ops.embed_var_handle(shared_name="" if tf.executing_eagerly() else uuid.uuid4().hex)
+
+    def _destroy_resource(self) -> None:
+        tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"frames": stream.read_all(self.handle, values_only=True)}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        # Loaders restore before they initialize, so this is where an exported table comes to be.
+        self._create(self._blank_origin())
+        return stream.restore_all(self.handle, restored_tensors["frames"])

@@ -1,0 +1,186 @@
+"""The table: a row for each id, with its optimizer state and counts."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from tf_embedvar import arguments
+from tf_embedvar.internals import Trackable, no_autograph
+from tf_embedvar.table import stream
+from tf_embedvar.table.anchor import make_anchor
+from tf_embedvar.table.checkpointing import StreamedRows
+from tf_embedvar.table.ids import Ids, as_keys, as_tensor, map_values
+from tf_embedvar.table.library import ops
+from tf_embedvar.table.lookup import Use, lookup
+from tf_embedvar.table.origin import Origin
+from tf_embedvar.table.resource import Resource
+from tf_embedvar.table.rows import Rows, merge_sorted
+
+# For keys that arrive without slots, until an optimizer has said what it starts them at.
+_USUAL_INITIAL_SLOTS = {"accumulator": 0.1}
+
+
+def require_one_replica(owner: str) -> None:
+    strategy = tf.distribute.get_strategy()
+    servers = isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy)
+    if servers or strategy.num_replicas_in_sync > 1:
+        raise NotImplementedError(
+            f"{owner} cannot be trained under {type(strategy).__name__}: tables are not shared "
+            "among replicas or servers. Make and train the model outside the strategy's scope."
+        )
+
+
+class Table(Trackable):
+    """The rows behind an `EmbeddingVariable`, found at `layer.table`.
+
+    Methods take ids as layers do: integers or strings; dense, ragged or sparse. All are safe to
+    call while other threads train. Those that take ids, and `size`, also work in a `tf.function`.
+    """
+
+    def __init__(self, name: str, origin: Origin) -> None:
+        self._owner = f"Layer '{name}'"
+        require_one_replica(self._owner)
+        self.name, self.width = name, origin.width
+        self._resource = Resource(name, origin)
+        self._streamed_rows = StreamedRows(self._resource)
+        self.anchor = make_anchor(self)
+        self.graph_users: set[int] = set()  # the layers that read it in functional models
+
+    @property
+    def handle(self) -> tf.Tensor:
+        return self._resource.handle
+
+    def size(self) -> tf.Tensor:
+        """Returns the number of keys that have a row."""
+        return ops.embed_var_size(self.handle)
+
+    def stats(self) -> dict[str, int]:
+        """Returns counters by name; docs/tables.md lists them."""
+        names, values = ops.embed_var_stats(self.handle)
+        return {n.decode(): int(v) for n, v in zip(names.numpy(), values.numpy(), strict=True)}
+
+    @no_autograph
+    def lookup(self, ids: Ids) -> Any:
+        """Returns the rows as stored, with no mask, clipping or gradient.
+
+        An id without a row reads its initial row. Sparse ids give one row for each value.
+        """
+        ids = ids.values if isinstance(ids, tf.SparseTensor) else ids
+        return lookup([Use(self)], [ids], differentiable=False)[0]
+
+    def frequency(self, ids: Ids) -> Any:
+        """Returns how often each id has occurred in training; 0 if it is absent."""
+        return self._inspect(ids, "frequencies")
+
+    def version(self, ids: Ids) -> Any:
+        """Returns the clock when each id was last trained; -1 if it is absent or never was."""
+        return self._inspect(ids, "versions")
+
+    def tier(self, ids: Ids) -> Any:
+        """Returns where each id's row is kept: 0 for the fastest tier, and -1 if it has none."""
+        return self._inspect(ids, "tiers")
+
+    @no_autograph
+    def insert(self, ids: Ids, values: Any) -> None:
+        """Sets the rows of `ids`. A key that exists keeps its slots and counts.
+
+        `values` has the shape of `ids` and then the width. If an id repeats, its last row wins.
+        """
+        keys, values = self._flat_keys(ids), as_tensor(values)
+        values = values.flat_values if isinstance(values, tf.RaggedTensor) else values
+        shape = keys.shape.concatenate([self.width])
+        if keys.shape == [0] and values.shape == [0]:
+            return
+        if not shape.is_compatible_with(values.shape):
+            raise ValueError(
+                f"{self._owner}: `values` must have shape {shape}, one row of width {self.width} "
+                f"for each id. Received: values.shape={values.shape}"
+            )
+        ops.embed_var_insert(self.handle, keys, tf.cast(values, tf.float32))
+
+    @no_autograph
+    def remove(self, ids: Ids) -> None:
+        """Forgets `ids`, with their slots and counts. Absent ones are ignored."""
+        ops.embed_var_remove(self.handle, self._flat_keys(ids))
+
+    def write(self, rows: Rows) -> None:
+        """Adds or overwrites keys, and raises the clock above every version written.
+
+        Slots that `rows` lacks start afresh. A table without slots takes on those of `rows`, and
+        an optimizer that keeps exactly those continues them.
+        """
+        if not isinstance(rows, Rows):
+            raise TypeError(f"{self._owner}: `rows` must be an `ev.Rows`. Received: {type(rows)}")
+        rows = Rows(**vars(rows))  # its fields may have been replaced since it was checked
+        if rows.values.shape[1] != self.width:
+            raise ValueError(
+                f"{self._owner}: `rows.values` must have width {self.width}, like the table. "
+                f"Received: width {rows.values.shape[1]}"
+            )
+        ops.embed_var_write(
+            self.handle,
+            keys=np.concatenate([rows.keys, rows.filtered_keys]),
+            frequencies=np.concatenate([rows.frequencies, rows.filtered_frequencies]),
+            versions=np.concatenate([rows.versions, rows.filtered_versions]),
+            waiting=len(rows.filtered_keys),
+            values=rows.values,
+            slots=np.concatenate([rows.values[:, :0], *rows.slots.values()], axis=1),
+            slot_names=list(rows.slots),
+            slot_widths=[slot.shape[1] for slot in rows.slots.values()],
+            slot_initials=[_USUAL_INITIAL_SLOTS.get(name, 0.0) for name in rows.slots],
+        )
+
+    def chunks(self, max_bytes: int = stream.FRAME_BYTES) -> Iterator[Rows]:
+        """Yields the whole table in pieces of about `max_bytes`, in no useful order.
+
+        If the table is trained meanwhile, each key that it holds throughout comes once and whole.
+        """
+        chunks = self._all_chunks(arguments.integer(self._owner, "max_bytes", max_bytes))
+        return (rows for rows in chunks if len(rows.keys) or len(rows.filtered_keys))
+
+    def snapshot(self) -> Rows:
+        """Returns a copy of the whole table, sorted by key."""
+        while True:
+            chunks = list(self._all_chunks(stream.FRAME_BYTES))
+            layouts = {tuple((n, s.shape[1]) for n, s in rows.slots.items()) for rows in chunks}
+            if len(layouts) == 1:  # or else a new optimizer made its first step meanwhile
+                return merge_sorted(chunks)
+
+    def clear(self) -> None:
+        """Removes every key and frees the memory. The clock and the initial rows stay."""
+        ops.embed_var_clear(self.handle)
+
+    def close(self) -> None:
+        """Frees the table now rather than when it is collected. Any later use raises."""
+        self._resource.close()
+
+    def _all_chunks(self, max_bytes: int) -> Iterator[Rows]:
+        return map(stream.decode, itertools.islice(stream.read(self.handle, max_bytes), 1, None))
+
+    def _flat_keys(self, ids: Ids) -> tf.Tensor:
+        keys = as_keys(self._owner, ids)
+        if isinstance(keys, tf.RaggedTensor):
+            return keys.flat_values
+        return keys.values if isinstance(keys, tf.SparseTensor) else keys
+
+    @no_autograph
+    def _inspect(self, ids: Ids, field: str) -> Any:
+        return map_values(
+            lambda keys: getattr(ops.embed_var_inspect(self.handle, keys), field),
+            as_keys(self._owner, ids),
+        )
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return {"rows": self._streamed_rows if save_type == "checkpoint" else self._resource}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return self._trackable_children().get(name)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self._owner}: a table cannot be pickled or copied alone; its layer can.")
+
+    def __repr__(self) -> str:
+        return f"<Table name={self.name}, width={self.width}>"
