@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS := $(shell nproc)
 NATIVE := CMakeLists.txt $(wildcard custom_ops/core/* custom_ops/ops/*)
 
-.PHONY: install demo test test-python test-cpp sanitize lint bench clean
+.PHONY: install demo test test-python test-cpp test-install sanitize lint bench clean
 
 install: $(VENV)/.installed
 
@@ -29,11 +29,19 @@ test-python: install
 
 # $(1) names the build, and $(2) has its CMake options.
 define run_cpp_tests
+	scripts/system-packages libgtest-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING \
 		-DEV_OPS=OFF -DEV_TESTS=ON $(2)
 	$(BIN)/cmake --build build/$(1) --parallel $(JOBS)
 	build/$(1)/custom_ops/tests/core_tests
 endef
+
+# A plain `pip install .` into a new environment, as a user would run it.
+test-install:
+	$(PYTHON) -m venv --clear build/install
+	build/install/bin/pip install --quiet '.[examples]'
+	cd build && install/bin/python ../examples/click_model.py --examples 20000
+	rm -rf build/install
 
 test-cpp: $(VENV)/.ready
 	$(call run_cpp_tests,core,-DCMAKE_BUILD_TYPE=Release)

@@ -58,7 +58,9 @@ class Bags {
   // Bag b has the keys from start(b) up to start(b + 1).
   size_t start(size_t bag) const { return starts_ ? starts_[bag] - base_ : bag * bag_size_; }
   float weight(size_t i) const { return weights_ ? weights_[i] : 1; }
-  size_t position(size_t i) const { return positions_.data() ? positions_[i] : first_position_ + i; }
+  size_t position(size_t i) const {
+    return positions_.data() ? positions_[i] : first_position_ + i;
+  }
 
   // One over the bag's denominator, or 0 where that is 0.
   float Scale(size_t bag) const {
@@ -66,7 +68,8 @@ class Bags {
     const size_t begin = start(bag), end = start(bag + 1);
     const bool mean = combiner_ == Combiner::kMean;
     float total = weights_ ? 0 : end - begin;
-    for (size_t i = begin; weights_ && i < end; ++i) total += weights_[i] * (mean ? 1 : weights_[i]);
+    for (size_t i = begin; weights_ && i < end; ++i)
+      total += weights_[i] * (mean ? 1 : weights_[i]);
     return total == 0 ? 0 : 1 / (mean ? total : std::sqrt(total));
   }
 

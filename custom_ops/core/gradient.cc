@@ -122,7 +122,7 @@ class GradientSum::Part {
 
   void Sum(size_t width, float* sums) const {
     const std::vector<float> zeros(width);
-    Vectorized([&, width, sums] {
+    Vectorized(width, [&, sums](size_t width) {
       const Columns columns{width};
       const Prefetcher prefetch(width * sizeof(float));
       const size_t ahead = Lookahead(width * sizeof(float));
@@ -211,7 +211,8 @@ GradientSum::GradientSum(const std::vector<Gradient>& gradients, size_t width, W
   for (const Gradient& gradient : gradients) terms += gradient.count;
   Divide(terms, [&](const auto& add) {
     for (const Gradient& g : gradients) {
-      for (size_t i = 0; i < g.count; ++i) add(g.keys[i], g.values + i * width, 1, g.occurrences[i]);
+      for (size_t i = 0; i < g.count; ++i)
+        add(g.keys[i], g.values + i * width, 1, g.occurrences[i]);
     }
   });
 }
@@ -243,7 +244,8 @@ void MakePackets(std::vector<PacketRequest>* requests,
     const PacketWriter writer(sum.count(), request.width);
     float* packet = allocate(i, writer.rows());
     const Gradient gradient = sum.Sum(writer.values(packet));
-    request.overflowed = writer.Finish(gradient.keys, gradient.occurrences, request.inspect, packet);
+    request.overflowed =
+        writer.Finish(gradient.keys, gradient.occurrences, request.inspect, packet);
   });
 }
 
@@ -267,7 +269,8 @@ double MergedGradient::SquaredNorm(float scale) const {
     const Columns columns{width_};
     for (size_t i = 0; i < gradient_.count; ++i) {
       const float* row = gradient_.values + i * width_;
-      const float square = columns.Sum([=](size_t j) { return (row[j] * scale) * (row[j] * scale); });
+      const float square =
+          columns.Sum([=](size_t j) { return (row[j] * scale) * (row[j] * scale); });
       const uint32_t bits = __builtin_bit_cast(uint32_t, square);
       if (std::isnormal(square)) mantissas[bits >> 23] += (bits & 0x7FFFFF) | 0x800000;
       if (std::isinf(square)) overflowed |= columns.AllFinite(row);

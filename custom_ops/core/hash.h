@@ -22,7 +22,9 @@ EV_HOST_DEVICE constexpr uint64_t HashOf(int64_t key) { return Mix(static_cast<u
 
 // A bucket is the top bits of the hash, so a run of buckets is one range of hashes.
 constexpr int kBucketBits = 12;
-EV_HOST_DEVICE constexpr uint32_t BucketOf(int64_t key) { return HashOf(key) >> (64 - kBucketBits); }
+EV_HOST_DEVICE constexpr uint32_t BucketOf(int64_t key) {
+  return HashOf(key) >> (64 - kBucketBits);
+}
 
 constexpr uint64_t kLastHash = ~uint64_t{0};
 

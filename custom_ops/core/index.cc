@@ -15,15 +15,19 @@ constexpr uint16_t kStuck = UINT16_MAX;
 uint32_t GroupsFor(size_t keys, uint64_t first_hash) {
   // Shards fill at one rate. Loads that differ a little keep them from all growing in one step.
   const double stagger = (Mix(first_hash) >> 56) / 256.0;
-  const double keys_per_group = keys < kSmallShard ? 2 : 3 + 0.3 * stagger;
+  const double keys_per_group = keys < kSmallShard ? 2 : 3.2 + 0.2 * stagger;
   return static_cast<uint32_t>(keys / keys_per_group) + 1;
 }
 
 }  // namespace
 
 inline Ref Index::Group::Match(int64_t key) const {
-  Ref ref = kAbsent;  // without a branch, since the position is unpredictable
-  for (int i = 0; i < kGroupSize; ++i) ref |= refs[i] & -static_cast<Ref>(keys[i] == key);
+  Ref ref = kAbsent;
+  for (int i = kGroupSize; i-- > 0;) {  // downwards, since a vacancy may hold a stale copy
+    Ref candidate = refs[i];
+    asm("" : "+r"(candidate));  // loaded in any case, so that the choice needs no branch
+    ref = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : ref;
+  }
   return ref;
 }
 
@@ -62,35 +66,27 @@ Ref Index::Find(int64_t key) const {
 }
 
 void Index::Find(const int64_t* keys, size_t count, Ref* refs) const {
-  constexpr size_t kBlock = 256, kAhead = 16;
-  Vectorized([&] {
-    const Group* homes[kBlock + kAhead];
-    uint16_t displaced[kBlock];
-    for (size_t done = 0; done < count; done += kBlock) {
-      const int64_t* block = keys + done;
-      Ref* found = refs + done;
-      const size_t size = std::min(kBlock, count - done);
-      const size_t known = std::min(kBlock + kAhead, count - done);
-      for (size_t i = 0; i < known; ++i) {
-        const uint64_t hash = HashOf(block[i]);
-        homes[i] = HomeOf(hash, RouteOf(hash));
-      }
-      std::fill(homes + known, homes + size + kAhead, homes[0]);
-      if (done == 0) {
-        for (size_t i = 0; i < kAhead; ++i) __builtin_prefetch(homes[i]);
-      }
+  constexpr size_t kBlock = 512, kAhead = 32;
+  Vectorized([&, keys, count, refs] {
+    const Group* homes[kAhead];  // a ring
+    const auto announce = [&](size_t i) {
+      const uint64_t hash = HashOf(keys[i]);
+      Prefetch(homes[i % kAhead] = HomeOf(hash, RouteOf(hash)));
+    };
+    for (size_t i = 0; i < std::min(kAhead, count); ++i) announce(i);
+    for (size_t i = 0; i < count;) {
       // Keys beyond their home group wait for a second pass, while their next line is fetched.
-      size_t waiting = 0;
-      for (size_t i = 0; i < size; ++i) {
-        __builtin_prefetch(homes[i + kAhead]);
-        const Ref ref = homes[i]->Match(block[i]);
-        const bool further = (ref == kAbsent) & (homes[i]->passed != 0);
-        __builtin_prefetch(homes[i] + further);
-        found[i] = ref;
+      size_t displaced[kBlock], waiting = 0;
+      for (const size_t end = std::min(i + kBlock, count); i < end; ++i) {
+        const Group* home = homes[i % kAhead];
+        if (i + kAhead < count) announce(i + kAhead);
+        const Ref ref = refs[i] = home->Match(keys[i]);
+        const bool further = (ref == kAbsent) & (home->passed != 0);
+        Prefetch(home + further);
         displaced[waiting] = i;
         waiting += further;
       }
-      for (size_t k = 0; k < waiting; ++k) found[displaced[k]] = Find(block[displaced[k]]);
+      for (size_t k = 0; k < waiting; ++k) refs[displaced[k]] = Find(keys[displaced[k]]);
     }
   });
 }
@@ -109,7 +105,7 @@ void Index::Insert(const int64_t* keys, size_t count, const Ref* refs) noexcept 
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       const uint64_t coming = HashOf(keys[i + kAhead]);
-      __builtin_prefetch(HomeOf(coming, RouteOf(coming)));
+      Prefetch(HomeOf(coming, RouteOf(coming)));
     }
     const uint64_t hash = HashOf(keys[i]);
     const Route& route = RouteOf(hash);

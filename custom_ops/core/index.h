@@ -5,8 +5,8 @@
 // count of zero and removal needs no tombstones. No key value is reserved.
 //
 // Growth. The top bits of the key hash choose a shard through a directory. A shard is rebuilt on
-// its own when it is 80% full, to 60% full, and splits in two when it is large, so that a pause is
-// bounded whatever the size of the table. A large index costs 16 to 21.4 bytes a key.
+// its own when it is 80% full, to about 65%, and splits in two when it is large, so that a pause is
+// bounded whatever the size of the table. A large index costs 16 to 20 bytes a key.
 //
 // Hostile keys. The home group comes from the hash times a secret of this index. Chosen ids cannot
 // pile up, nor can ids that arrive in the order of another index.

@@ -18,7 +18,7 @@ size_t CostOf(const Feature& feature, size_t width) {
 
 void Pool(const Feature& feature, const Bags& bags, const float* const* rows, size_t width,
           Vectors<float> out) {
-  Vectorized([&, rows, width, out] {
+  Vectorized(width, [&, rows, out](size_t width) {
     const Columns columns{width};
     const Prefetcher prefetch(width * sizeof(float));
     const size_t ahead = Lookahead(width * sizeof(float)), count = bags.count();
@@ -56,7 +56,8 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
     const size_t bags = features[f].bag_count;
     const size_t cost = CostOf(features[f], tables[features[f].table]->width());
     const size_t pieces = std::min(bags, cost / Workers::kTaskCost + 1);
-    for (size_t k = 0; k < pieces; ++k) tasks.push_back({f, bags * k / pieces, bags * (k + 1) / pieces});
+    for (size_t k = 0; k < pieces; ++k)
+      tasks.push_back({f, bags * k / pieces, bags * (k + 1) / pieces});
     total_cost += cost;
   }
   workers.For(total_cost).ForEach(tasks.size(), [&](size_t t) {
@@ -65,10 +66,10 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
     const size_t width = table.width();
     const LookupOutput& output = outputs[f];
     const Bags bags(features[f], first, last);
-    const auto reader = About(table.name(), [&] {
-      return Table::Reader(table, bags.keys(), bags.key_count());
-    });
-    Pool(features[f], bags, reader.rows(), width, {output.vectors[tasks[t].first_bag], output.vectors.stride});
+    const auto reader =
+        About(table.name(), [&] { return Table::Reader(table, bags.keys(), bags.key_count()); });
+    Pool(features[f], bags, reader.rows(), width,
+         {output.vectors[tasks[t].first_bag], output.vectors.stride});
     if (!output.rows) return;
     if (features[f].padding) {
       std::fill(output.rows + features[f].FirstPosition(first) * width,
@@ -89,7 +90,8 @@ void WeightGradient(const Feature& feature, size_t width, const float* rows,
     Vectorized([&] {
       for (size_t bag = 0; bag < bags.count(); ++bag) {
         const size_t begin = bags.start(bag), end = bags.start(bag + 1);
-        float* by_position = gradient + feature.Offset(first + bag) - feature.FirstPosition(first + bag);
+        float* by_position =
+            gradient + feature.Offset(first + bag) - feature.FirstPosition(first + bag);
         const float scale = bags.Scale(bag);
         float along_output = 0;  // the upstream gradient times the bag's vector
         for (size_t i = begin; i < end; ++i) {

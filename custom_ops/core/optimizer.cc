@@ -42,7 +42,9 @@ std::vector<Slot> Optimizer::Slots(size_t width) const {
 Rule Optimizer::NextRule(Progress* progress, bool has_keys) const {
   const float rate = learning_rate;
   const auto get = [&](const char* setting) { return static_cast<float>(Setting(setting)); };
-  const auto one_minus = [&](const char* setting) { return static_cast<float>(1 - Setting(setting)); };
+  const auto one_minus = [&](const char* setting) {
+    return static_cast<float>(1 - Setting(setting));
+  };
   const auto adam = [&](bool amsgrad, float corrected_rate) {
     return Choose<rules::Adam>(amsgrad, corrected_rate, one_minus("beta_1"), one_minus("beta_2"),
                                get("epsilon"));
@@ -66,14 +68,16 @@ Rule Optimizer::NextRule(Progress* progress, bool has_keys) const {
   }
   if (name == "AdamAsync") {
     if (Setting("apply_sparse_rmsprop") != 0) {
-      return rules::RmsProp{rate, get("beta_1"), get("beta_2"), one_minus("beta_2"), get("epsilon")};
+      return rules::RmsProp{rate, get("beta_1"), get("beta_2"), one_minus("beta_2"),
+                            get("epsilon")};
     }
     auto& powers = progress->beta_powers;
     const std::array next = {powers[0] * Setting("beta_1"), powers[1] * Setting("beta_2")};
     if (has_keys) powers = next;
     return adam(false, rate * std::sqrt(1 - next[1]) / (1 - next[0]));
   }
-  const rules::FtrlSettings ftrl{rate, -get("learning_rate_power"), get("l1_regularization_strength"),
+  const rules::FtrlSettings ftrl{rate, -get("learning_rate_power"),
+                                 get("l1_regularization_strength"),
                                  get("l2_regularization_strength") + get("beta") / (2 * rate),
                                  get("l2_shrinkage_regularization_strength")};
   const bool root = ftrl.power == 0.5f;

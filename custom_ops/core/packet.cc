@@ -100,13 +100,14 @@ bool PacketWriter::Finish(const int64_t* keys, const uint32_t* occurrences, bool
   float* const sums = values(packet);
   const float largest = inspect ? LargestMagnitude(sums, count_ * width_) : 0;
   const bool finite = std::isfinite(largest);
-  const float unit = std::ldexp(1.0f, kUnitExponent + (finite && largest > 1 ? std::ilogb(largest) : 0));
+  const float unit =
+      std::ldexp(1.0f, kUnitExponent + (finite && largest > 1 ? std::ilogb(largest) : 0));
 
   float* const key_pieces = packet + kPacketWidth;
   float* const count_pieces = key_pieces + count_ * kPieces<int64_t>;
-  const Header header{kMark, static_cast<uint32_t>(width_), static_cast<uint32_t>(count_),
-                      Encode(keys, count_, unit, key_pieces) +
-                          Encode(occurrences, count_, unit, count_pieces)};
+  const Header header{
+      kMark, static_cast<uint32_t>(width_), static_cast<uint32_t>(count_),
+      Encode(keys, count_, unit, key_pieces) + Encode(occurrences, count_, unit, count_pieces)};
   std::fill(count_pieces + count_ * kPieces<uint32_t>, sums, 0.0f);
   std::fill(sums + count_ * width_, packet + rows() * kPacketWidth, 0.0f);
   std::fill_n(packet, kPacketWidth, 0.0f);
@@ -137,8 +138,9 @@ size_t PacketReader::ReadPacket(const float* packet, size_t rows_left, size_t wi
   Decode(packet + 1, 1, unit, &header);
   if (header.mark != kMark) FailUnreadable();
   if (header.width != width) {
-    Fail(Fault::kBadInput, "it has width ", width, " but was given the gradient of a table of width ",
-         header.width, ". Pair each gradient with its own variable.");
+    Fail(Fault::kBadInput, "it has width ", width,
+         " but was given the gradient of a table of width ", header.width,
+         ". Pair each gradient with its own variable.");
   }
   const size_t count = header.count, rows = PacketWriter(count, width).rows();
   if (rows > rows_left) FailUnreadable();

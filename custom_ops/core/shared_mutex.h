@@ -4,8 +4,8 @@
 
 namespace embedvar {
 
-// Like std::shared_mutex, except that a waiting writer holds back new readers. With glibc's default,
-// threads that keep looking up would starve a training step. A reader must not lock twice.
+// Like std::shared_mutex, except that a waiting writer holds back new readers. With glibc's
+// default, threads that keep looking up would starve a training step. A reader must not lock twice.
 class SharedMutex {
  public:
   SharedMutex() = default;

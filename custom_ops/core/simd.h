@@ -19,17 +19,29 @@ __attribute__((target("avx2,bmi,bmi2,f16c"), flatten)) void WithAvx2(const Loop&
   loop();
 }
 
-template <class Loop>
-void Vectorized(const Loop& loop) {
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) return WithAvx2(loop);
-  loop();
-}
+inline bool HasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
 #else
 template <class Loop>
-void Vectorized(const Loop& loop) {
-  loop();
-}
+void WithAvx2(const Loop&) {}
+
+constexpr bool HasAvx2() { return false; }
 #endif
+
+template <class Loop>
+void Vectorized(const Loop& loop) {
+  HasAvx2() ? WithAvx2(loop) : loop();
+}
+
+// Calls loop(width). Narrow rows cost as much in loop control as in arithmetic, so the usual narrow
+// widths arrive as constants.
+template <class Loop>
+void Vectorized(size_t width, const Loop& loop) {
+  if (!HasAvx2()) return loop(width);
+  if (width == 8) return WithAvx2([&] { loop(8); });
+  if (width == 16) return WithAvx2([&] { loop(16); });
+  if (width == 32) return WithAvx2([&] { loop(32); });
+  WithAvx2([&] { loop(width); });
+}
 
 // The columns of a row, visited eight at a time. Columns must not depend on each other.
 struct Columns {
@@ -52,7 +64,7 @@ struct Columns {
     for (; j + 8 <= width; j += 8) Lanes<8>(0, [&](size_t k) { lanes[k] += term(j + k); });
     float sum = ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
                 ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
-    for (; j < width; ++j) sum += term(j);
+    for (size_t k = 0; k < width % 8; ++k) sum += term(j + k);
     return sum;
   }
 
@@ -74,6 +86,11 @@ struct Columns {
   }
 };
 
+inline void Prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // or else GCC drops calls of functions that do nothing but prefetch
+}
+
 // Asks for the cache lines of rows of one size.
 class Prefetcher {
  public:
@@ -82,8 +99,8 @@ class Prefetcher {
 
   void operator()(const void* row) const {
     const char* start = static_cast<const char*>(row);
-    for (size_t offset = 0; offset < bytes_; offset += kCacheLine) __builtin_prefetch(start + offset);
-    if (straddles_) __builtin_prefetch(start + bytes_ - 1);
+    for (size_t offset = 0; offset < bytes_; offset += kCacheLine) Prefetch(start + offset);
+    if (straddles_) Prefetch(start + bytes_ - 1);
   }
 
  private:

@@ -125,7 +125,8 @@ std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Ch
   for (const auto* array : {&chunk.keys, &chunk.frequencies, &chunk.versions}) {
     out.PutArray(array->data(), array->size());
   }
-  for (const auto* array : {&chunk.values, &chunk.slots}) out.PutArray(array->data(), array->size());
+  for (const auto* array : {&chunk.values, &chunk.slots})
+    out.PutArray(array->data(), array->size());
   return out.Finish(checksum);
 }
 

@@ -147,7 +147,8 @@ void Table::Insert(const int64_t* keys, size_t count, const float* values) {
     fresh(nullptr, store_.slots(row));
     store_.usage(row) = {0, kNeverTrained};
   };
-  AddKeys(keys, count, [] {}, set);
+  AddKeys(
+      keys, count, [] {}, set);
 }
 
 void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
@@ -170,7 +171,8 @@ void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
 // Returns every row's slots under `next`, unless they stay as they are.
 std::optional<RowStore::NewSlots> Table::PrepareSlots(const Progress& next) const {
   if (next.optimizer == progress_.optimizer && SameLayout(next.slots, progress_.slots)) return {};
-  return store_.PrepareSlots(SlotMap(KeptSlots(progress_, next), next.slots), TotalWidth(next.slots));
+  return store_.PrepareSlots(SlotMap(KeptSlots(progress_, next), next.slots),
+                             TotalWidth(next.slots));
 }
 
 // `progress` becomes the table's, and its slots those of every row.
@@ -250,13 +252,14 @@ Chunk Table::ReadChunk(uint64_t generation, uint64_t first_hash, size_t max_byte
   chunk.slots.resize(count * slot_width);
   chunk.frequencies.resize(everything ? count : 0);
   chunk.versions.resize(everything ? count : 0);
-  const Prefetcher prefetch_values(width_ * sizeof(float)), prefetch_slots(slot_width * sizeof(float));
+  const Prefetcher prefetch_values(width_ * sizeof(float)),
+      prefetch_slots(slot_width * sizeof(float));
   for (size_t i = 0; i < count; ++i) {
     prefetch_values(store_.values(refs[i + ahead]));
     std::copy_n(store_.values(refs[i]), width_, chunk.values.data() + i * width_);
     if (!everything) continue;
     prefetch_slots(store_.slots(refs[i + ahead]));
-    __builtin_prefetch(&store_.usage(refs[i + ahead]));
+    Prefetch(&store_.usage(refs[i + ahead]));
     std::copy_n(store_.slots(refs[i]), slot_width, chunk.slots.data() + i * slot_width);
     chunk.frequencies[i] = store_.usage(refs[i]).frequency();
     chunk.versions[i] = store_.usage(refs[i]).version();

@@ -11,7 +11,7 @@ namespace embedvar {
 namespace {
 
 constexpr size_t kCostPerFloat = 4;  // of a packet: each is read, and rows and slots rewritten
-constexpr size_t kPadding = 32;  // references past the end, for prefetching
+constexpr size_t kPadding = 32;      // references past the end, for prefetching
 
 // An element that is not finite stays so, for the key to be skipped.
 void ScaleAndClip(const float* from, size_t size, float scale, float clip_value, float* to) {
@@ -117,9 +117,9 @@ void Table::Update::AddNewKeys(Workers workers) {
 template <class Formula>
 size_t Table::Update::Train(Formula formula, size_t begin, size_t end) const {
   size_t skipped = 0;
-  Vectorized([&, formula, begin, end] {
+  Vectorized(table_.width_, [&, formula, begin, end](size_t width) {
     // Copies, which the compiler can keep in registers across the stores to rows.
-    const size_t width = table_.width_, slot_width = table_.store_.slot_width();
+    const size_t slot_width = table_.store_.slot_width();
     float* const values = table_.store_.values(0);
     float* const slots = table_.store_.slots(0);
     Usage* const usage = &table_.store_.usage(0);
@@ -129,11 +129,12 @@ size_t Table::Update::Train(Formula formula, size_t begin, size_t end) const {
     const float decay = decay_;
 
     const Columns columns{width};
-    const Prefetcher prefetch_values(width * sizeof(float)), prefetch_slots(slot_width * sizeof(float));
+    const Prefetcher prefetch_values(width * sizeof(float)),
+        prefetch_slots(slot_width * sizeof(float));
     const auto prefetch = [&](Ref row) {
       prefetch_values(values + row * width);
       prefetch_slots(slots + row * slot_width);
-      __builtin_prefetch(usage + row);
+      Prefetch(usage + row);
     };
     const size_t ahead = Lookahead((width + slot_width) * sizeof(float) + kCacheLine);
     for (size_t i = begin; i < begin + ahead; ++i) prefetch(refs[i]);
@@ -173,7 +174,8 @@ void ApplyStep(const Optimizer& optimizer, std::vector<TableStep>* steps, Worker
   // Every step locks tables in one order, so that two steps cannot wait for each other.
   std::vector<TableStep*> order;
   for (TableStep& step : *steps) order.push_back(&step);
-  std::sort(order.begin(), order.end(), [](auto* a, auto* b) { return std::less()(a->table, b->table); });
+  std::sort(order.begin(), order.end(),
+            [](auto* a, auto* b) { return std::less()(a->table, b->table); });
   std::deque<Table::Update> updates;
   for (size_t k = 0; k < order.size(); ++k) {
     About(order[k]->table->name(), [&] {
@@ -185,7 +187,8 @@ void ApplyStep(const Optimizer& optimizer, std::vector<TableStep>* steps, Worker
   }
 
   std::vector<size_t> costs;
-  for (const TableStep* step : order) costs.push_back(kCostPerFloat * step->packet_rows * kPacketWidth);
+  for (const TableStep* step : order)
+    costs.push_back(kCostPerFloat * step->packet_rows * kPacketWidth);
   workers.ForEachByCost(costs, [&](size_t k, Workers helpers) {
     About(order[k]->table->name(), [&] { updates[k].Prepare(optimizer, helpers); });
   });

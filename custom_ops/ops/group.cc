@@ -40,10 +40,11 @@ Sizes ReadColumn(const tf::Tensor& ids, bool pooled, int64_t column, int64_t col
 Sizes ReadRagged(const tf::Tensor& ids, const tf::Tensor& row_splits, Feature* feature) {
   const int64_t* splits = feature->splits = Data<int64_t>(row_splits);
   const int64_t size = row_splits.NumElements();
-  Require(ids.dims() == 1 && row_splits.dims() == 1 && size > 0 && splits[0] == 0 &&
-              splits[size - 1] == ids.NumElements() && std::is_sorted(splits, splits + size),
-          "the row splits of ragged `ids` must be a vector that rises from 0 to the number of ids, ",
-          ids.NumElements(), ". Build the tensor with `validate=True` to find the fault.");
+  Require(
+      ids.dims() == 1 && row_splits.dims() == 1 && size > 0 && splits[0] == 0 &&
+          splits[size - 1] == ids.NumElements() && std::is_sorted(splits, splits + size),
+      "the row splits of ragged `ids` must be a vector that rises from 0 to the number of ids, ",
+      ids.NumElements(), ". Build the tensor with `validate=True` to find the fault.");
   return {size - 1};
 }
 

@@ -46,7 +46,8 @@ TablePtr FindTable(tf::OpKernelContext* context, const tf::Tensor& handle) {
   TablePtr table;
   const absl::Status status = tf::LookupResource(context, HandleIn(handle), &table);
   if (absl::IsNotFound(status)) {
-    Fail(Fault::kWrongState, "A table is gone: it was closed, its layer was deleted, or its server ",
+    Fail(Fault::kWrongState,
+         "A table is gone: it was closed, its layer was deleted, or its server ",
          "was restarted. Keep the layer alive for as long as it is used.");
   }
   Check(status);

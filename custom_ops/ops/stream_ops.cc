@@ -16,7 +16,8 @@ using tf::shape_inference::UnknownShape;
 constexpr int64_t kCursorSize = sizeof(Cursor) / sizeof(int64_t);
 constexpr size_t kCheckpointFrameBytes = 4 << 20;
 
-// Reads up to `max_frames` from `cursor`, which is four zeros at the start and ends in a 1 at the end.
+// Reads up to `max_frames` from `cursor`, which is four zeros at the start and ends in a 1 at the
+// end.
 REGISTER_OP("EmbedVarReadFrames")
     .Input("table: resource")
     .Input("cursor: int64")
@@ -66,7 +67,9 @@ REGISTER_OP("EmbedVarRestoreFrames")
 class RestoreFramesKernel : public TableKernel {
  public:
   explicit RestoreFramesKernel(tf::OpKernelConstruction* context)
-      : TableKernel(context), first_(Attr<bool>(context, "first")), last_(Attr<bool>(context, "last")) {}
+      : TableKernel(context),
+        first_(Attr<bool>(context, "first")),
+        last_(Attr<bool>(context, "last")) {}
 
   void Use(tf::OpKernelContext* context, TableResource& resource) override {
     const tf::Tensor& frames = context->input(1);

@@ -123,7 +123,8 @@ EV_REGISTER_KERNEL("EmbedVarInspect", InspectKernel);
 void RequireRows(const char* name, const tf::Tensor& rows, tf::TensorShape keys, size_t width) {
   Check(keys.AddDimWithStatus(width));
   Require(rows.shape() == keys, "`", name, "` must have shape ", keys.DebugString(),
-          ", one row of width ", width, " for each id. Received: shape ", rows.shape().DebugString());
+          ", one row of width ", width, " for each id. Received: shape ",
+          rows.shape().DebugString());
 }
 
 REGISTER_OP("EmbedVarInsert")

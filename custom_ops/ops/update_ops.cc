@@ -68,8 +68,9 @@ class UpdateKernel : public Kernel {
     ApplyStep(optimizer, &steps, workers);
     for (const TableStep& step : steps) {
       if (!step.first_non_finite) continue;
-      LOG(WARNING) << "Table '" << step.table->name() << "' skipped keys whose gradient was not "
-                   << "finite. `table.stats()['non_finite_keys']` counts them; this is logged once.";
+      LOG(WARNING)
+          << "Table '" << step.table->name() << "' skipped keys whose gradient was not "
+          << "finite. `table.stats()['non_finite_keys']` counts them; this is logged once.";
     }
   }
 
