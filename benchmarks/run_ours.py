@@ -10,8 +10,8 @@ import tf_embedvar as ev
 def make_layers(work: workloads.Workload, **options) -> list[ev.EmbeddingVariable]:
     combiner = "mean" if work.bag > 1 else None
     layers = [ev.EmbeddingVariable(work.dim, combiner=combiner, **options) for _ in work.rows]
-    for layer, rows in zip(layers, work.rows, strict=True):
-        for keys in workloads.fill_chunks(rows if work.resident else 0):
+    for layer, rows in zip(layers, work.filled, strict=True):
+        for keys in workloads.fill_chunks(rows):
             layer.table.insert(keys, tf.fill([len(keys), work.dim], 0.1))
     return layers
 

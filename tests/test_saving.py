@@ -49,7 +49,9 @@ def by_checkpoint(model, optimizer, folder, traced=False, **options):
         checkpoint.write(path, tf.train.CheckpointOptions(**options))
         checkpoint.sync()
     restored = blank(optimizer)
-    tf.train.Checkpoint(restored).read(path).assert_consumed()
+    status = tf.train.Checkpoint(restored).read(path)
+    # An asynchronous write adds a save counter.
+    status.expect_partial().assert_existing_objects_matched() if options else status.assert_consumed()
     return restored
 
 
@@ -197,6 +199,7 @@ def test_layers_that_a_subclassed_model_keeps_in_a_dict(route, tmp_path):
     else:
         restored = Listed()
         restored.compile(ev.optimizers.Adam(), "mse")
+        restored(click_data()[0])
         path = tf.train.Checkpoint(model).write(str(tmp_path / "ckpt"))
         tf.train.Checkpoint(restored).read(path).expect_partial()
     for each in (model, restored):
@@ -325,6 +328,7 @@ def test_tf_saved_model_save_and_its_variables(tmp_path):
     module, twin = make(), make()
     train(module.layer, ev.optimizers.Adam(), [1])
     tf.saved_model.save(module, str(tmp_path))
-    equal(tf.saved_model.load(str(tmp_path)).serve([1, 2]), module.layer([1, 2]))
+    loaded = tf.saved_model.load(str(tmp_path))
+    equal(loaded.serve([1, 2]), module.layer([1, 2]))
     tf.train.Checkpoint(twin).read(str(tmp_path / "variables/variables")).expect_partial()
     equal(twin.layer([1, 2]), module.layer([1, 2]))

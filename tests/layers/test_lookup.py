@@ -24,12 +24,15 @@ def assert_same_function(layers, ours, theirs, weights=(), traced=False):
             loss = tf.add_n([tf.reduce_sum(tf.sin(3 * x + i)) for i, x in enumerate(floats)])
         return outputs, *tape.gradient(loss, [variables, list(weights)])
 
-    run = tf.function(differentiate) if traced else differentiate
-    outputs, gradients, weight_gradients = run(ours, anchors)
+    def run():
+        return differentiate(ours, anchors)
+
+    outputs, gradients, weight_gradients = (tf.function(run) if traced else run)()
     expected, dense, expected_weight_gradients = differentiate(lambda: theirs(matrices), matrices)
     for a, b in zip(outputs + weight_gradients, expected + expected_weight_gradients, strict=True):
+        a, b = map(tf.convert_to_tensor, (a, b))
         assert a.shape == b.shape
-        close(a, tf.convert_to_tensor(b), 1e-4)
+        close(a, b, 1e-4)
     ev.optimizers.SGD(1.0).apply(gradients, anchors)
     for layer, matrix, gradient in zip(layers, matrices, dense, strict=True):
         close(layer.table.lookup(np.arange(KEYS)), matrix - tf.convert_to_tensor(gradient), 1e-4)

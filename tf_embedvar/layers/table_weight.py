@@ -53,6 +53,10 @@ class TableWeight(keras.Variable):
     def _initialize_with_initializer(self, initializer: Any) -> None:
         self._initialize(self._table.anchor)
 
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        if self not in object_map:  # the anchor never changes, and the table copies itself
+            super()._copy_trackable_to_cpu(object_map)
+
     def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
         return {"table": self._table} if save_type == "checkpoint" else {}
 

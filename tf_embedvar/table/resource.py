@@ -22,7 +22,7 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         self.closed = False
         with tf.init_scope():
             super().__init__(device="CPU:0")
-            self._create(origin)
+            self._create(self.handle, origin)
 
     def blank_twin(self) -> "Resource":
         """Returns a table like this one, to be restored into."""
@@ -42,14 +42,16 @@ class Resource(tf.saved_model.experimental.TrackableResource):
     def _blank_origin(self) -> Origin:
         return Origin(tf.zeros([1, self.width]), by_remainder=True)
 
-    def _create(self, origin: Origin) -> None:
-        ops.embed_var_create(
-            self.handle, self.name, origin.seed, origin.by_remainder, origin.sample
-        )
+    def _create(self, handle: tf.Tensor, origin: Origin) -> None:
+        ops.embed_var_create(handle, self.name, origin.seed, origin.by_remainder, origin.sample)
 
     def _create_resource(self) -> tf.Tensor:
-        # A graph runs this op again and again, and must get the same table each time.
-        return ops.embed_var_handle(shared_name="" if tf.executing_eagerly() else uuid.uuid4().hex)
+        if tf.executing_eagerly():
+            return ops.embed_var_handle()
+        # An export. A session runs the op again and again, and must get the same table each time.
+        handle = ops.embed_var_handle(shared_name=uuid.uuid4().hex)
+        self._create(handle, self._blank_origin())
+        return handle
 
     def _destroy_resource(self) -> None:
         tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
@@ -58,6 +60,6 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         return {"frames": stream.read_all(self.handle, values_only=True)}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        # Loaders restore before they initialize, so this is where an exported table comes to be.
-        self._create(self._blank_origin())
+        # For a session, this is the first of the table's functions that its loader runs.
+        self._create(self.handle, self._blank_origin())
         return stream.restore_all(self.handle, restored_tensors["frames"])
