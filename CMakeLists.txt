@@ -23,8 +23,10 @@ target_link_libraries(embedvar_core PUBLIC Threads::Threads)
 # No fused multiply-add, so that every instruction set gives the same bits. The rest let short
 # loops over a row become vector code rather than library calls.
 target_compile_options(embedvar_core PRIVATE
-  -ffp-contract=off -fopenmp-simd -fno-math-errno -fno-trapping-math
+  -ffp-contract=off -fno-math-errno -fno-trapping-math
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
+
+target_compile_options(embedvar_core PUBLIC -fopenmp-simd)
 
 if(EV_OPS)
   add_subdirectory(custom_ops/ops)

@@ -25,6 +25,7 @@ demo: install
 test: test-cpp test-python
 
 test-python: install
+	scripts/system-packages librocksdb-dev
 	$(BIN)/pytest
 
 # $(1) names the build, and $(2) has its CMake options.

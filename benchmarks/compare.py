@@ -25,7 +25,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Suite:
-    """Each column is `runner` or `runner:form`. The ratio is the best rival's over the subject's."""
+    """Each column is `runner` or `runner:form`. The ratio is the best rival over the subject."""
 
     title: str
     cases: Sequence[Case]
@@ -71,6 +71,13 @@ SUITES = {
         "Milliseconds a step, 26 layers against one group",
         plain("criteo", "score", "serve"),
         rivals=["ours:layers"],
+    ),
+    "ssd": Suite(
+        "Milliseconds a step with a tenth of each large table in memory",
+        [*plain("criteo"), Case("`criteo`, 600 steps", "criteo", {"steps": 600})],
+        rivals=["deepray:ssd"],
+        subject="ssd:cached",
+        others=["ours", "ssd:uncached", "ssd:rocksdb"],
     ),
     "fit": Suite(
         "Milliseconds a step of model.fit",

@@ -21,7 +21,8 @@ ENVIRONMENTS = {
     "tfra": Environment(
         "3.11",
         (
-            "tensorflow==2.16.2 tf-keras==2.16.0 tensorflow-recommenders-addons==0.8.1 setuptools<80",
+            "tensorflow==2.16.2 tf-keras==2.16.0 "
+            "tensorflow-recommenders-addons==0.8.1 setuptools<80",
         ),
     ),
     "fbgemm": Environment("3.11", ("torch==2.13.0 numpy fbgemm-gpu-cpu==1.8.0",)),

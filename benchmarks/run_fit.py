@@ -1,6 +1,5 @@
 """A whole model under `model.fit`: embeddings, two hidden layers, a loss and Adagrad."""
 
-import statistics
 import time
 from dataclasses import replace
 
@@ -32,7 +31,7 @@ def embed(work: workloads.Workload, form: str, ids: keras.KerasTensor) -> keras.
     return keras.ops.concatenate([f(x) for f, x in zip(layers, columns, strict=True)], axis=1)
 
 
-def measure(work: workloads.Workload, form: str) -> float:
+def measure(work: workloads.Workload, form: str) -> list[float]:
     ids = keras.Input((len(work.rows),), dtype="int64")
     hidden = embed(work, form, ids)
     for units in (128, 64):
@@ -46,11 +45,11 @@ def measure(work: workloads.Workload, form: str) -> float:
     labels = np.random.default_rng(0).integers(0, 2, inputs.shape[:2]).astype("float32")
     starts = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: starts.append(time.perf_counter())
+        on_train_batch_begin=lambda batch, logs: starts.append(time.perf_counter())
     )
     batches = tf.data.Dataset.from_tensor_slices((inputs, labels)).prefetch(1)
     model.fit(batches, verbose=0, callbacks=[clock])
-    return statistics.median(np.diff(starts)[workloads.WARMUP_STEPS :]) * 1e3
+    return list(np.diff(starts)[workloads.WARMUP_STEPS :] * 1e3)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import workloads
 import tf_embedvar as ev
 
 
-def make_layers(work: workloads.Workload, **options) -> list[ev.EmbeddingVariable]:
+def make_layers(work: workloads.Workload, options=lambda rows: {}) -> list[ev.EmbeddingVariable]:
     combiner = "mean" if work.bag > 1 else None
-    layers = [ev.EmbeddingVariable(work.dim, combiner=combiner, **options) for _ in work.rows]
+    layers = [ev.EmbeddingVariable(work.dim, combiner=combiner, **options(rows)) for rows in work.rows]
     for layer, rows in zip(layers, work.filled, strict=True):
         for keys in workloads.fill_chunks(rows):
             layer.table.insert(keys, tf.fill([len(keys), work.dim], 0.1))
@@ -48,12 +48,12 @@ def make_inputs(work: workloads.Workload, form: str) -> list:
     return [[tf.constant(keys) for keys in batch] for batch in batches]
 
 
-def measure(work: workloads.Workload, form: str = "list") -> float:
+def measure(work: workloads.Workload, form: str = "list") -> list[float]:
     layers = make_layers(work)
-    ms = workloads.median_ms(make_step(work, layers, form), make_inputs(work, form))
+    times = workloads.step_times(make_step(work, layers, form), make_inputs(work, form))
     for layer in layers:
         layer.table.close()
-    return ms
+    return times
 
 
 if __name__ == "__main__":

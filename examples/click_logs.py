@@ -51,7 +51,7 @@ def generate(examples: int, seed: int = 0) -> ClickLog:
 
 
 def read_criteo(path: Path, examples: int) -> ClickLog:
-    """Reads the first `examples` rows of a Criteo file, which may be compressed or have a header."""
+    """Reads the first `examples` rows of a Criteo file, compressed or not, with any header."""
     try:
         cells = pd.read_csv(
             path,

@@ -14,6 +14,14 @@ import tf_embedvar as ev
 
 ROOT = Path(__file__).parents[1]
 EXTREME_KEYS = np.array([-(2**63), -2, -1, 0, 2**63 - 1])
+# The budgets hold a few dozen narrow rows.
+STORAGES = {
+    "memory": lambda folder: None,
+    "segments": lambda folder: ev.Storage(1500, folder),
+    "rocksdb": lambda folder: ev.Storage(1500, folder, cold="rocksdb"),
+    "mapped": lambda folder: ev.Storage(mmap_path=folder),
+    "mapped over segments": lambda folder: ev.Storage(900, folder, policy="lru", mmap_path=folder),
+}
 
 
 def close(actual, expected, tolerance=1e-5):

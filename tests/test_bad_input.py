@@ -296,7 +296,8 @@ def test_several_replicas_are_refused():
     run_python("""
         import pytest, tensorflow as tf, tf_embedvar as ev
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, halves)
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
             with pytest.raises(NotImplementedError, match="MirroredStrategy"):
                 ev.EmbeddingVariable(3)

@@ -34,13 +34,13 @@ OPTIMIZERS = {
 }
 
 
-def blank(optimizer):
-    model = click_model(optimizer())
+def blank(make_model):
+    model = make_model()
     model.optimizer.build(model.trainable_weights)
     return model
 
 
-def by_checkpoint(model, optimizer, folder, traced=False, **options):
+def by_checkpoint(model, make_model, folder, traced=False, **options):
     checkpoint = tf.train.Checkpoint(model)
     path = str(folder / "ckpt")
     if traced:
@@ -48,18 +48,21 @@ def by_checkpoint(model, optimizer, folder, traced=False, **options):
     else:
         checkpoint.write(path, tf.train.CheckpointOptions(**options))
         checkpoint.sync()
-    restored = blank(optimizer)
+    restored = blank(make_model)
     status = tf.train.Checkpoint(restored).read(path)
     # An asynchronous write adds a save counter.
-    status.expect_partial().assert_existing_objects_matched() if options else status.assert_consumed()
+    if options:
+        status.expect_partial().assert_existing_objects_matched()
+    else:
+        status.assert_consumed()
     return restored
 
 
-def by_deferred_checkpoint(model, optimizer, folder):
+def by_deferred_checkpoint(model, make_model, folder):
     path = tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
     checkpoint = tf.train.Checkpoint()
     checkpoint.read(path).expect_partial()
-    checkpoint.model = click_model(optimizer())
+    checkpoint.model = make_model()
     return checkpoint.model
 
 
@@ -68,9 +71,9 @@ def by_keras_file(model, _, folder):
     return keras.saving.load_model(folder / "model.keras")
 
 
-def by_weights_file(model, optimizer, folder, name="model.weights.h5", **options):
+def by_weights_file(model, make_model, folder, name="model.weights.h5", **options):
     model.save_weights(folder / name, **options)
-    restored = blank(optimizer)
+    restored = blank(make_model)
     restored.load_weights(folder / name)
     return restored
 
@@ -98,10 +101,29 @@ ROUTES = {
 def test_a_resumed_run_equals_an_uninterrupted_one(route, optimizer, tmp_path):
     model = click_model(OPTIMIZERS[optimizer]())
     fit(model)
-    restored = ROUTES[route](model, OPTIMIZERS[optimizer], tmp_path)
+    restored = ROUTES[route](model, lambda: click_model(OPTIMIZERS[optimizer]()), tmp_path)
     assert_same_model(restored, model)
     for each in (model, restored):
         fit(each, seed=7)  # with new ids, whose initial rows must agree too
+    assert_same_model(restored, model)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route_carries_waiting_keys_bloom_cells_and_rows_on_ssd(route, tmp_path):
+    options = {
+        "admission": ev.BloomFilter(3, 99) if len(route) % 2 else ev.CounterFilter(3),
+        "eviction": [ev.Capacity(8), ev.StepsToLive(4, every=2)],
+        "row_dtype": "float16",
+    }
+    with ev.storage_scope(ev.Storage(200, tmp_path / "ssd")):
+        model = click_model(ev.optimizers.Adam(0.1), **options)
+        fit(model)
+        restored = ROUTES[route](
+            model, lambda: click_model(ev.optimizers.Adam(0.1), **options), tmp_path
+        )
+    assert all(table.stats()["ssd_rows"] > 0 for table in tables_of(restored).values())
+    for each in (model, restored):
+        fit(each)
     assert_same_model(restored, model)
 
 
@@ -292,8 +314,10 @@ def test_a_damaged_or_foreign_weights_file_raises(damage, tmp_path):
         model.load_weights(tmp_path / "a.weights.h5")
 
 
-def test_an_export_serves_in_both_loaders_with_only_the_op_library(tmp_path):
-    model = click_model(ev.optimizers.Adam(0.1))
+@pytest.mark.parametrize("bounded", [False, True])
+def test_an_export_serves_in_both_loaders_with_only_the_op_library(bounded, tmp_path):
+    options = {"admission": ev.CounterFilter(3, 0.5), "storage": ev.Storage(200, tmp_path / "ssd")}
+    model = click_model(ev.optimizers.Adam(0.1), **options if bounded else {})
     fit(model)
     model.export(tmp_path / "export", verbose=False)
     inputs = {name: ids.numpy() for name, ids in click_data(seed=3)[0].items()}

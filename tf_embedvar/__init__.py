@@ -3,7 +3,7 @@
 # First, so that a TensorFlow that does not match fails before anything is built on it.
 from tf_embedvar.table.library import op_library_path  # isort: skip
 
-from tf_embedvar import optimizers
+from tf_embedvar import data, optimizers
 from tf_embedvar.layers.embedding_variable import EmbeddingVariable
 from tf_embedvar.layers.functions import (
     embedding_lookup,
@@ -14,17 +14,27 @@ from tf_embedvar.layers.functions import (
     safe_embedding_lookup_sparse,
 )
 from tf_embedvar.layers.group_embedding import Feature, GroupEmbedding
+from tf_embedvar.table.admission import BloomFilter, CounterFilter
+from tf_embedvar.table.eviction import Capacity, L2Threshold, StepsToLive
 from tf_embedvar.table.rows import Rows
+from tf_embedvar.table.storage import Storage, storage_scope
 from tf_embedvar.table.table import Table
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BloomFilter",
+    "Capacity",
+    "CounterFilter",
     "EmbeddingVariable",
     "Feature",
     "GroupEmbedding",
+    "L2Threshold",
     "Rows",
+    "StepsToLive",
+    "Storage",
     "Table",
+    "data",
     "embedding_lookup",
     "embedding_lookup_sparse",
     "get_embedding_variable",
@@ -33,4 +43,5 @@ __all__ = [
     "op_library_path",
     "optimizers",
     "safe_embedding_lookup_sparse",
+    "storage_scope",
 ]

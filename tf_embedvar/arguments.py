@@ -43,6 +43,25 @@ def number(
     return float(value)
 
 
+def float32(owner: str, argument: str, value: Any) -> float:
+    return number(owner, argument, value, -3.4e38, 3.4e38)
+
+
+def instance(owner: str, argument: str, value: Any, *classes: type) -> Any:
+    """Allows None too."""
+    if value is not None and not isinstance(value, classes):
+        names = " or ".join(f"`ev.{kind.__name__}`" for kind in classes)
+        raise TypeError(f"{owner}: `{argument}` must be {names}. Received: {argument}={value!r}")
+    return value
+
+
+def check_field(option: Any, field: str, check: Callable[..., Any], **limits: Any) -> Any:
+    """Replaces a field of a frozen dataclass with what `check` makes of it."""
+    value = check(type(option).__name__, field, getattr(option, field), **limits)
+    object.__setattr__(option, field, value)
+    return value
+
+
 def one_of(owner: str, argument: str, value: Any, choices: Sequence[Any]) -> Any:
     if value not in choices:
         refuse(owner, argument, "one of " + ", ".join(map(repr, choices)), value)

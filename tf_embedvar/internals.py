@@ -1,4 +1,4 @@
-"""Every private name that is imported from TensorFlow or Keras. tests/test_internals.py pins them."""
+"""Every private name imported from TensorFlow or Keras. tests/test_internals.py pins them."""
 
 import tensorflow as tf
 from keras.src.backend.common import in_symbolic_scope

@@ -1,5 +1,6 @@
 #include "core/buffer.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -67,10 +68,33 @@ void Free(void* data, size_t bytes) {
 
 }  // namespace
 
-Buffer::~Buffer() { Free(data_, size_); }
+Buffer::~Buffer() {
+  if (!file_) Free(data_, size_);
+  if (file_ && data_) munmap(data_, size_);
+}
+
+// The blocks are allocated now, because a full disk found by a store would kill the process.
+void Buffer::ResizeFile(size_t bytes) {
+  if (bytes == size_) return;
+  const auto descriptor = file_->Open();
+  int error = bytes > size_ ? posix_fallocate(*descriptor, size_, bytes - size_) : 0;
+  if (error == 0) {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *descriptor, 0);
+    if (data == MAP_FAILED) {
+      error = errno;
+    } else {
+      if (data_) munmap(data_, size_);
+      data_ = data;
+      size_ = bytes;
+    }
+  }
+  if (ftruncate(*descriptor, size_) != 0 && error == 0) error = errno;
+  if (error != 0) FailOnPath("resize", file_->path(), error);
+}
 
 void Buffer::Resize(size_t bytes) {
   if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
+  if (file_) return ResizeFile(RoundUp(std::max<size_t>(bytes, 1), getpagesize()));
   bytes = RoundUp(std::max<size_t>(bytes, 1), IsMapped(bytes) ? getpagesize() : kCacheLine);
   if (bytes == size_) return;
   const bool remap = kCanRemap && IsMapped(size_) && IsMapped(bytes);

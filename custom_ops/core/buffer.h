@@ -5,6 +5,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/files.h"
+
 namespace embedvar {
 
 constexpr size_t kCacheLine = 64;
@@ -17,6 +19,9 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t bytes) { Resize(bytes); }
+  // Backed by a new file in the folder, if there is one.
+  explicit Buffer(const std::shared_ptr<Folder>& folder)
+      : file_(folder ? std::make_unique<File>(folder, Folder::Kind::kMapping) : nullptr) {}
   Buffer(Buffer&& other) noexcept { Swap(other); }
   Buffer& operator=(Buffer other) noexcept {
     Swap(other);
@@ -37,10 +42,13 @@ class Buffer {
   void Swap(Buffer& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
+    std::swap(file_, other.file_);
   }
+  void ResizeFile(size_t bytes);
 
   void* data_ = nullptr;
   size_t size_ = 0;
+  std::unique_ptr<File> file_;
 };
 
 // Short-lived memory that, unlike a std::vector, is not filled before use.

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/simd.h"
-
 namespace embedvar {
 namespace {
 
@@ -29,6 +27,12 @@ inline Ref Index::Group::Match(int64_t key) const {
     ref = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : ref;
   }
   return ref;
+}
+
+inline int Index::Group::PositionOf(int64_t key) const {
+  unsigned matches = 0;
+  for (int i = 0; i < kGroupSize; ++i) matches |= (keys[i] == key) << i;
+  return __builtin_ctz(matches);
 }
 
 inline Index::Group* Index::Route::Next(const Group* group) const {
@@ -91,7 +95,7 @@ void Index::Find(const int64_t* keys, size_t count, Ref* refs) const {
   });
 }
 
-inline void Index::Place(int64_t key, Ref ref, uint64_t hash, const Route& route) const {
+inline void Index::Put(int64_t key, Ref ref, uint64_t hash, const Route& route) const {
   Group* group = HomeOf(hash, route);
   for (; group->size == kGroupSize; group = route.Next(group)) {
     group->passed += group->passed != kStuck;
@@ -100,19 +104,20 @@ inline void Index::Place(int64_t key, Ref ref, uint64_t hash, const Route& route
   group->refs[group->size++] = ref;
 }
 
-void Index::Insert(const int64_t* keys, size_t count, const Ref* refs) noexcept {
-  constexpr size_t kAhead = 12;
-  for (size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) {
-      const uint64_t coming = HashOf(keys[i + kAhead]);
-      Prefetch(HomeOf(coming, RouteOf(coming)));
-    }
-    const uint64_t hash = HashOf(keys[i]);
-    const Route& route = RouteOf(hash);
-    Place(keys[i], refs[i], hash, route);
-    ++shards_[route.shard].size;
-  }
-  size_ += count;
+void Index::Insert(int64_t key, Ref ref) noexcept {
+  const uint64_t hash = HashOf(key);
+  const Route& route = RouteOf(hash);
+  Put(key, ref, hash, route);
+  ++shards_[route.shard].size;
+  ++size_;
+}
+
+void Index::Replace(int64_t key, Ref ref) noexcept {
+  const uint64_t hash = HashOf(key);
+  const Route& route = RouteOf(hash);
+  Group* group = HomeOf(hash, route);
+  while (group->Match(key) == kAbsent) group = route.Next(group);
+  group->refs[group->PositionOf(key)] = ref;
 }
 
 Ref Index::Erase(int64_t key) noexcept {
@@ -125,7 +130,7 @@ Ref Index::Erase(int64_t key) noexcept {
     group->passed -= group->passed != kStuck;
   }
   const int last = --group->size;
-  const auto position = std::find(group->keys, group->keys + last, key) - group->keys;
+  const int position = group->PositionOf(key);
   group->keys[position] = group->keys[last];
   group->refs[position] = group->refs[last];
   group->refs[last] = kAbsent;
@@ -169,7 +174,7 @@ void Index::Rebuild(uint32_t number, size_t room) {
   Shard& old = shards_[number];
   Shard fresh(old.first_hash, old.depth, room);
   const Route route = fresh.route(number);
-  old.ForEach([&](int64_t key, Ref ref) { Place(key, ref, HashOf(key), route); });
+  old.ForEach([&](int64_t key, Ref ref) { Put(key, ref, HashOf(key), route); });
   fresh.size = old.size;
   old = std::move(fresh);
   Publish(number);
@@ -193,7 +198,7 @@ void Index::Split(uint32_t number, size_t incoming) {
   const Route routes[] = {halves[0].route(0), halves[1].route(0)};
   old.ForEach([&](int64_t key, Ref ref) {
     const uint64_t hash = HashOf(key);
-    Place(key, ref, hash, routes[hash >> shift & 1]);
+    Put(key, ref, hash, routes[hash >> shift & 1]);
   });
   halves[0].size = old.size - upper;
   halves[1].size = upper;
@@ -209,16 +214,17 @@ void Index::Publish(uint32_t number) {
   std::fill_n(first, size_t{1} << (depth_ - shard.depth), shard.route(number));
 }
 
-uint64_t Index::Scan(uint64_t first, size_t limit, std::vector<int64_t>* keys) const {
+uint64_t Index::Scan(uint64_t first, uint64_t last, size_t limit,
+                     std::vector<int64_t>* keys) const {
   const Shard& shard = shards_[RouteOf(first).shard];
-  uint64_t last = shard.last_hash();
+  last = std::min(last, shard.last_hash());
   if (shard.size > limit) {  // aim a little under the limit, as if hashes were even
     const double span = static_cast<double>(kLastHash >> shard.depth) * 0.95 * limit / shard.size;
     last = first + std::min(last - first, static_cast<uint64_t>(span));
   }
   const size_t start = keys->size();
-  shard.ForEach([&](int64_t key, Ref) {
-    if (HashOf(key) - first <= last - first) keys->push_back(key);
+  shard.ForEachPlace([&](int64_t key, Ref ref) {
+    if ((HashOf(key) - first <= last - first) && ref != kAbsent) keys->push_back(key);
   });
   if (keys->size() - start <= limit) return last;
   const auto kept = keys->begin() + start + limit;

@@ -14,11 +14,13 @@
 // Not thread-safe: const methods may run together, the others need the index to themselves.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 #include "core/buffer.h"
 #include "core/hash.h"
+#include "core/simd.h"
 
 namespace embedvar {
 
@@ -35,23 +37,41 @@ class Index {
   void Find(const int64_t* keys, size_t count, Ref* refs) const;
   Ref Find(int64_t key) const;
 
+  // Calls visit(i) for each i below `count`, having prefetched the entry of key_of(i).
+  template <class KeyOf, class Visit>
+  void ForKeys(size_t count, const KeyOf& key_of, const Visit& visit) const {
+    constexpr size_t kAhead = 12;
+    for (size_t i = 0; i < std::min(kAhead, count); ++i) PrefetchHome(key_of(i));
+    for (size_t i = 0; i < count; ++i) {
+      if (i + kAhead < count) PrefetchHome(key_of(i + kAhead));
+      visit(i);
+    }
+  }
+
   // Makes room, so that Insert cannot fail for these keys.
   void Reserve(const int64_t* keys, size_t count);
-  // The keys must be distinct, absent and reserved.
-  void Insert(const int64_t* keys, size_t count, const Ref* refs) noexcept;
+  // The key must be absent and reserved.
+  void Insert(int64_t key, Ref ref) noexcept;
+  // The key must be present.
+  void Replace(int64_t key, Ref ref) noexcept;
   // Returns the reference that the key had, or kAbsent.
   Ref Erase(int64_t key) noexcept;
   // Gives back the memory of shards that are mostly empty.
   void Shrink();
 
-  // Appends up to `limit` keys, those with the lowest hashes from `first` on. Returns the last hash
-  // of the range that they cover: the index has no other key in it.
-  uint64_t Scan(uint64_t first, size_t limit, std::vector<int64_t>* keys) const;
+  // Appends up to `limit` keys, those with the lowest hashes from `first` to `last`. Returns the
+  // last hash of the range that they cover: the index has no other key in it.
+  uint64_t Scan(uint64_t first, uint64_t last, size_t limit, std::vector<int64_t>* keys) const;
 
-  // Calls visit(key, ref) for every entry. It may change the reference.
-  template <class Visit>
-  void ForEach(const Visit& visit) {
-    for (Shard& shard : shards_) shard.ForEach(visit);
+  // Calls visit(key, ref) for every entry whose reference passes the test, which kAbsent must fail.
+  // It may change the reference.
+  template <class Test, class Visit>
+  void ForEachIf(const Test& test, const Visit& visit) {
+    for (Shard& shard : shards_) {
+      shard.ForEachPlace([&](int64_t key, Ref& ref) {
+        if (test(ref)) visit(key, ref);
+      });
+    }
   }
 
  private:
@@ -64,6 +84,7 @@ class Index {
     uint16_t passed;  // sticks at its maximum
 
     Ref Match(int64_t key) const;
+    int PositionOf(int64_t key) const;  // which must be here
   };
   static_assert(sizeof(Group) == kCacheLine);
 
@@ -84,6 +105,13 @@ class Index {
         for (int i = 0; i < group->size; ++i) visit(group->keys[i], group->refs[i]);
       }
     }
+    // Vacancies too, which saves a branch that cannot be predicted.
+    template <class Visit>
+    void ForEachPlace(const Visit& visit) const {
+      for (Group *group = memory.as<Group>(), *end = group + group_count; group != end; ++group) {
+        for (int i = 0; i < kGroupSize; ++i) visit(group->keys[i], group->refs[i]);
+      }
+    }
     Route route(uint32_t number) const { return {memory.as<Group>(), group_count, number}; }
     uint64_t last_hash() const { return first_hash | kLastHash >> depth; }
     size_t limit() const { return size_t{group_count} * (kGroupSize - 1); }
@@ -99,7 +127,8 @@ class Index {
   Group* HomeOf(uint64_t hash, const Route& route) const {
     return route.groups + ((hash * secret_ >> 32) * route.group_count >> 32);
   }
-  void Place(int64_t key, Ref ref, uint64_t hash, const Route& route) const;
+  void PrefetchHome(int64_t key) const { Prefetch(HomeOf(HashOf(key), RouteOf(HashOf(key)))); }
+  void Put(int64_t key, Ref ref, uint64_t hash, const Route& route) const;
   void Rebuild(uint32_t number, size_t room);
   void Split(uint32_t number, size_t incoming);
   void Publish(uint32_t number);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/reader.h"
 #include "core/simd.h"
 
 namespace embedvar {
@@ -79,6 +80,13 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
       std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
     }
   });
+}
+
+void BringRows(const Table& table, const int64_t* keys, size_t count) {
+  const size_t most = Workers::kTaskCost / (table.width() + Workers::kKeyCost);
+  for (size_t done = 0; table.tiered() && done < count; done += most) {
+    const Table::Reader reader(table, keys + done, std::min(most, count - done));
+  }
 }
 
 void WeightGradient(const Feature& feature, size_t width, const float* rows,

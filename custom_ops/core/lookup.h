@@ -19,6 +19,9 @@ struct LookupOutput {
 void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
             const std::vector<LookupOutput>& outputs, Workers workers);
 
+// Moves the cold rows of these keys into memory, as far as they fit.
+void BringRows(const Table& table, const int64_t* keys, size_t count);
+
 // Writes the gradient of each weight, laid out like the weights. Padding's is left alone.
 void WeightGradient(const Feature& feature, size_t width, const float* rows,
                     Vectors<const float> upstream, float* gradient, Workers workers);

@@ -1,5 +1,7 @@
 #include "core/row_store.h"
 
+#include <cstring>
+
 #include "core/error.h"
 
 namespace embedvar {
@@ -23,69 +25,77 @@ void SlotMap::operator()(const float* from, float* to) const {
   }
 }
 
-RowStore::RowStore(size_t width, size_t slot_width) : width_(width), slot_width_(slot_width) {
+SlotMap SlotMap::Then(SlotMap next) const {
+  for (Piece& piece : next.pieces_) {
+    if (!piece.given) continue;
+    auto source = pieces_.begin();
+    for (size_t offset = 0; offset < piece.source;) offset += source++->width;
+    piece = *source;
+  }
+  return next;
+}
+
+RowStore::RowStore(Shape shape, std::shared_ptr<Folder> folder)
+    : shape_(shape), folder_(std::move(folder)), values_(folder_), slots_(folder_) {
   Resize(1);
 }
 
 void RowStore::Resize(size_t capacity) {
-  capacity_ = std::min(capacity_, capacity);  // true of all three if one of them throws
-  values_.Resize(capacity * width_ * sizeof(float));
-  slots_.Resize(capacity * slot_width_ * sizeof(float));
+  capacity_ = std::min(capacity_, capacity);  // true of all arrays if one of them throws
+  values_.Resize(capacity * shape_.value_bytes);
+  slots_.Resize(capacity * slot_width() * sizeof(float));
   usage_.Resize(capacity * sizeof(Usage));
+  notes_.Resize(capacity * shape_.note_bytes);
+  free_.Resize(capacity * sizeof(Ref));
   capacity_ = capacity;
 }
 
-void RowStore::Reserve(size_t rows) {
-  if (size() + rows > kMaxRows) {
-    Fail(Fault::kExhausted, "a table holds at most ", kMaxRows, " rows in one process.");
+void RowStore::Reserve(size_t count) {
+  if (size_ + count > shape_.most) {
+    Fail(Fault::kExhausted, "one process holds at most ", shape_.most, " of a table's keys ",
+         "in one tier.");
   }
-  const size_t needed = end_ + rows - std::min(rows, free_.size());
+  const size_t needed = end_ + count - std::min(count, free_count_);
   if (needed <= capacity_) return;
   try {
-    Resize(needed + needed / 2);  // untouched pages cost nothing
-  } catch (const std::bad_alloc&) {
+    Resize(needed + needed / (folder_ ? 8 : 2));  // untouched pages cost nothing, but in a file
+  } catch (const std::exception&) {
     Resize(needed);
   }
 }
 
-void RowStore::ReserveRemovals(size_t rows) {
-  const size_t needed = free_.size() + rows;
-  if (needed > free_.capacity()) free_.reserve(std::max(needed, 2 * free_.size()));
-}
-
-Ref RowStore::Add() noexcept {
-  if (free_.empty()) return end_++;
-  const Ref row = free_.back();
-  free_.pop_back();
-  return row;
-}
-
 RowStore::NewSlots RowStore::PrepareSlots(const SlotMap& map, size_t width) const {
-  NewSlots fresh{Buffer(capacity_ * width * sizeof(float)), width};
-  for (Ref row = 1; row < end_; ++row) map(slots(row), fresh.memory.as<float>() + row * width);
+  NewSlots fresh{Buffer(folder_), width};
+  fresh.memory.Resize(capacity_ * width * sizeof(float));
+  for (Ref ref = begin(); ref < end(); ++ref) {
+    map(slots(ref), fresh.memory.as<float>() + Number(ref) * width);
+  }
   return fresh;
 }
 
 void RowStore::CommitSlots(NewSlots slots) noexcept {
   slots_ = std::move(slots.memory);
-  slot_width_ = slots.width;
+  shape_.slot_width = slots.width;
 }
 
-void RowStore::Shrink(Index* index) {
-  if (free_.size() <= size()) return;
-  const size_t end = size() + 1;
-  auto gap = free_.begin();
-  index->ForEach([&](int64_t, Ref& row) {
-    if (row < end) return;
-    gap = std::find_if(gap, free_.end(), [&](Ref free) { return free < end; });
-    std::copy_n(values(row), width_, values(*gap));
-    std::copy_n(slots(row), slot_width_, slots(*gap));
-    usage(*gap) = usage(row);
-    row = *gap++;
-  });
-  free_ = std::vector<Ref>();
-  end_ = end;
-  Resize(end);
+Ref RowStore::Relocate(Ref stray) noexcept {
+  Ref gap;
+  do {
+    gap = free_.as<Ref>()[--free_count_];
+  } while (IsStray(gap));
+  std::memcpy(values(gap), values(stray), shape_.value_bytes);
+  std::copy_n(slots(stray), slot_width(), slots(gap));
+  usage(gap) = usage(stray);
+  const auto note = [&](Ref ref) { return notes_.as<char>() + Number(ref) * shape_.note_bytes; };
+  std::memcpy(note(gap), note(stray), shape_.note_bytes);
+  return gap;
+}
+
+void RowStore::Truncate() noexcept try {
+  free_count_ = 0;
+  end_ = size_ + 1;
+  Resize(end_);
+} catch (const std::exception&) {  // the arrays stay larger than they need be
 }
 
 }  // namespace embedvar

@@ -56,15 +56,4 @@ std::vector<Slot> KeptSlots(const Progress& before, const Progress& after) {
   return adopted || before.optimizer == after.optimizer ? before.slots : std::vector<Slot>{};
 }
 
-Rows Chunk::rows() const {
-  const bool counted = !frequencies.empty();
-  return {count,
-          keys.size() - count,
-          keys.data(),
-          counted ? frequencies.data() : nullptr,
-          counted ? versions.data() : nullptr,
-          values.data(),
-          slots.data()};
-}
-
 }  // namespace embedvar

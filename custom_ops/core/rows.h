@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,32 @@ struct Progress {
 // are exactly what the optimizer keeps.
 std::vector<Slot> KeptSlots(const Progress& before, const Progress& after);
 
+// The buckets whose last hash lies in a range of hashes.
+struct BucketRange {
+  BucketRange(uint64_t first_hash, uint64_t last_hash)
+      : first(first_hash >> kShift),
+        count((last_hash >> kShift) + (~last_hash << kBucketBits == 0) - first) {}
+
+  static constexpr int kShift = 64 - kBucketBits;
+  size_t first, count;
+};
+
+constexpr size_t kBlockCells = 64;
+
+// The Bloom cells of some buckets. It points into memory that it does not own.
+struct Cells {
+  size_t blocks = 0;  // in each bucket
+  size_t cell_bytes = 0;
+  const char* data = nullptr;
+
+  size_t bucket_bytes() const { return blocks * kBlockCells * cell_bytes; }
+  int64_t At(size_t i) const {
+    uint32_t cell = 0;
+    std::memcpy(&cell, data + i * cell_bytes, cell_bytes);
+    return cell;
+  }
+};
+
 // A batch of keys with all that a table holds for them. It points into memory that it does not own.
 struct Rows {
   size_t count = 0;    // keys with a row
@@ -74,8 +101,8 @@ struct Chunk {
   size_t count = 0;
   std::vector<int64_t> keys, frequencies, versions;
   std::vector<float> values, slots;
-
-  Rows rows() const;
+  size_t cell_blocks = 0, cell_bytes = 0;
+  std::string cells;
 };
 
 }  // namespace embedvar

@@ -22,6 +22,10 @@ struct Preamble {
 // Every field starts at a multiple of eight bytes.
 size_t Padded(size_t bytes) { return (bytes + 7) / 8 * 8; }
 
+[[noreturn]] void FailMalformed() {
+  Fail(Fault::kDamaged, "a frame of the saved table is malformed.");
+}
+
 class Encoder {
  public:
   Encoder(Kind kind, uint64_t stream_id, size_t expected_bytes) {
@@ -106,7 +110,7 @@ void DecodeOrigin(Decoder& in, Frame* frame) {
 std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Checksum checksum) {
   Encoder out(kRowsFrame, stream_id,
               (chunk.values.size() + chunk.slots.size()) * sizeof(float) +
-                  3 * chunk.keys.size() * sizeof(int64_t));
+                  3 * chunk.keys.size() * sizeof(int64_t) + chunk.cells.size());
   out.Put(chunk.first_hash);
   out.Put(chunk.last_hash);
   out.Put<uint64_t>(width);
@@ -127,6 +131,9 @@ std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Ch
   }
   for (const auto* array : {&chunk.values, &chunk.slots})
     out.PutArray(array->data(), array->size());
+  out.Put<uint64_t>(chunk.cell_blocks);
+  out.Put<uint64_t>(chunk.cell_bytes);
+  out.PutArray(chunk.cells.data(), chunk.cells.size());
   return out.Finish(checksum);
 }
 
@@ -156,6 +163,16 @@ void DecodeChunk(Decoder& in, Frame* frame) {
   }
   rows.values = in.GetArray<float>(rows.count, frame->width);
   rows.slots = in.GetArray<float>(rows.count, TotalWidth(progress.slots));
+
+  Cells& cells = frame->cells;
+  cells.blocks = in.Get();
+  cells.cell_bytes = in.Get();
+  if (cells.blocks > Bloom::kMostBlocks || cells.cell_bytes > 4 ||
+      frame->first_hash > frame->last_hash) {
+    FailMalformed();
+  }
+  const BucketRange buckets(frame->first_hash, frame->last_hash);
+  cells.data = in.GetArray<char>(buckets.count, cells.bucket_bytes());
 }
 
 void Advance(uint64_t last_hash, Cursor* cursor) {
@@ -200,7 +217,7 @@ Frame::Frame(std::string_view bytes, Checksum checksum) {
   Decoder in(bytes.substr(sizeof(preamble)));
   if (preamble.kind == kOriginFrame) DecodeOrigin(in, this);
   if (preamble.kind == kRowsFrame) DecodeChunk(in, this);
-  if (width == 0 || !in.done()) Fail(Fault::kDamaged, "a frame of the saved table is malformed.");
+  if (width == 0 || !in.done()) FailMalformed();
 }
 
 void Restorer::Take(const Frame& frame) {
@@ -212,7 +229,8 @@ void Restorer::Take(const Frame& frame) {
       cursor_.finished || frame.first_hash != cursor_.next_hash || frame.width != table_->width()) {
     Fail(Fault::kDamaged, "a frame of the saved table is missing, repeated or from another save.");
   }
-  table_->RestoreChunk(cursor_.generation, frame.progress, frame.rows);
+  table_->RestoreChunk(cursor_.generation, frame.progress, frame.rows,
+                       {frame.first_hash, frame.last_hash}, frame.cells);
   Advance(frame.last_hash, &cursor_);
 }
 

@@ -13,9 +13,6 @@
 
 namespace embedvar {
 
-// CRC-32C. The host supplies it, since it has a fast one.
-using Checksum = uint32_t (*)(const char* data, size_t size);
-
 // How far a stream has been read out. All zeros is the start.
 struct Cursor {
   uint64_t stream_id;
@@ -41,6 +38,7 @@ struct Frame {
   uint64_t first_hash = 0, last_hash = 0;
   Progress progress;
   Rows rows;
+  Cells cells;
 };
 
 // Replaces a table's contents with those of a stream, and checks that the stream is complete.

@@ -1,15 +1,18 @@
 // A table from any int64 key to a row, its optimizer slots, a frequency and a version.
 //
 // Invariants, whenever the lock is not held for writing:
-//  1. Each row is named by exactly one index entry, or is free.
-//  2. Every row has the slots that `progress_` lists.
-//  3. The clock is above every version.
+//  1. Each entry of a store is named by exactly one index entry, or is vacant.
+//  2. Every row has the slots that `progress_` lists, or gets them when it is read from disk.
+//  3. No version is above the clock.
 //
 // Thread-safe. Readers share one lock and a writer holds it for a whole batch, which its workers
-// divide among themselves. A method that throws leaves the contents as they were.
+// divide among themselves. A method that throws leaves the contents as they were, but for Insert
+// and Write: if the disk fails them, they may have set all their rows, which stay in memory.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
@@ -17,26 +20,28 @@
 #include <utility>
 #include <vector>
 
-#include "core/index.h"
-#include "core/row_store.h"
+#include "core/key_store.h"
+#include "core/options.h"
 #include "core/rows.h"
 #include "core/shared_mutex.h"
+#include "core/tier.h"
 
 namespace embedvar {
 
 class Table {
  public:
-  class Reader;
+  class Reader;  // in reader.h
   class Update;  // in update.h
 
-  Table(std::string name, Origin origin);
+  Table(std::string name, Origin origin, Options options = {});
 
   const std::string& name() const { return name_; }
-  size_t width() const { return width_; }
+  size_t width() const { return codec_.width(); }
+  bool tiered() const { return !options_.storage.ssd_path.empty(); }
 
   size_t size() const;
   std::vector<std::pair<std::string, int64_t>> Stats() const;
-  // For each key: its frequency, version and tier, or 0, -1 and -1 if it is absent.
+  // For each key: its frequency and version, or 0 and -1, and the tier of its row, or -1.
   void Inspect(const int64_t* keys, size_t count, int64_t* frequencies, int64_t* versions,
                int32_t* tiers) const;
 
@@ -45,57 +50,59 @@ class Table {
   // Adds or overwrites everything about the keys. `slots` describes `rows.slots`.
   void Write(const Rows& rows, const std::vector<Slot>& slots);
   void Remove(const int64_t* keys, size_t count);
+  // Applies every eviction rule now, and returns the number of rows that went.
+  size_t Evict();
   void Clear();
 
-  // The row stream. A generation ends when the contents are replaced, and chunks of two
-  // generations do not add up to a table.
+  // The row stream, in table_stream.cc. A generation ends when the contents are replaced, and
+  // chunks of two generations do not add up to a table.
   enum class Detail { kEverything, kValuesOnly };
   std::pair<Origin, uint64_t> ReadOrigin() const;
   Chunk ReadChunk(uint64_t generation, uint64_t first_hash, size_t max_bytes, Detail detail) const;
 
   // From BeginRestore until FinishRestore or Clear, the table refuses every other use.
   uint64_t BeginRestore(Origin origin);
-  void RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows);
+  void RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows,
+                    BucketRange buckets, const Cells& cells);
   void FinishRestore(uint64_t generation);
 
  private:
+  struct NewSlots {
+    RowStore::NewSlots hot;
+    std::vector<Tier::Layout> cold;
+  };
+  struct Sweeps {
+    bool stale = false, weak = false, excess = false;
+  };
+
   std::shared_lock<SharedMutex> LockToRead() const;
   std::unique_lock<SharedMutex> LockToWrite();
   void RequireWhole() const;
   void RequireGeneration(uint64_t generation) const;
-  void Empty(size_t slot_width);
-  template <class Reserved, class Set>
-  void AddKeys(const int64_t* keys, size_t count, const Reserved& reserved, const Set& set);
-  std::optional<RowStore::NewSlots> PrepareSlots(const Progress& next) const;
+  Origin Stored(Origin origin) const;
+  void Empty(const std::vector<Slot>& slots);
+  std::optional<NewSlots> PrepareSlots(const Progress& next) const;
+  void CommitSlots(NewSlots slots) noexcept;
+  void Reserve(const int64_t* keys, const Ref* refs, size_t count, size_t rows);
   void WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progress progress);
+  void Sweep();
+  void TidyQuietly() noexcept;
 
   const std::string name_;
-  const size_t width_;
+  const Options options_;
+  const RowCodec codec_;
 
   mutable SharedMutex mutex_;
   Origin origin_;
   Progress progress_;
-  Index index_;
-  RowStore store_;
+  std::unique_ptr<KeyStore> keys_;
+  Sweeps due_;
   std::vector<uint64_t> trained_by_;  // the optimizer objects that have made a step
-  int64_t non_finite_keys_ = 0;
   uint64_t generation_ = 0;
   bool restoring_ = false;
-};
 
-// The rows of a batch of keys. It holds the table still, so that they need no copy.
-class Table::Reader {
- public:
-  Reader(const Table& table, const int64_t* keys, size_t count);
-
-  // One for each key, and then kPadding more that are only good for prefetching.
-  const float* const* rows() const { return rows_.data(); }
-  static constexpr size_t kPadding = 32;
-
- private:
-  std::shared_lock<SharedMutex> lock_;
-  Scratch<const float*> rows_;
-  Scratch<float> unstored_;
+  int64_t non_finite_keys_ = 0, admitted_keys_ = 0, evicted_keys_ = 0;
+  mutable std::atomic<int64_t> hits_ = 0, misses_ = 0;
 };
 
 }  // namespace embedvar

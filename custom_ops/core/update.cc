@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/simd.h"
@@ -27,12 +28,13 @@ void ScaleAndClip(const float* from, size_t size, float scale, float clip_value,
 }  // namespace
 
 Table::Update::Update(TableStep* step)
-    : step_(*step), table_(*step->table), lock_(table_.LockToWrite()) {}
+    : step_(*step), table_(*step->table), lock_(table_.LockToWrite()), store_(*table_.keys_) {}
 
 void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
-  const size_t width = table_.width_;
+  const size_t width = table_.width();
   gradient_ = merged_.emplace(step_.packets, step_.packet_rows, width, workers).gradient();
   PlanProgress(optimizer);
+  table_.Sweep();  // if the last step's failed
 
   const size_t count = gradient_.count;
   const bool adjust = step_.scale != 1 || step_.clip_value > 0;
@@ -40,14 +42,13 @@ void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
   refs_ = Scratch<Ref>(count + kPadding);
   std::fill_n(refs_.data() + count, kPadding, kAbsent);
   workers.ForRanges(count, Workers::kKeyCost + adjust * width, [&](size_t begin, size_t end) {
-    table_.index_.Find(gradient_.keys + begin, end - begin, refs_.data() + begin);
+    store_.index.Find(gradient_.keys + begin, end - begin, refs_.data() + begin);
     if (!adjust) return;
     ScaleAndClip(gradient_.values + begin * width, (end - begin) * width, step_.scale,
                  step_.clip_value, adjusted_.data() + begin * width);
   });
   if (adjust) gradient_.values = adjusted_.data();
-  PlanNewKeys();
-  PlanSlots();
+  PlanRows();
 }
 
 void Table::Update::PlanProgress(const Optimizer& optimizer) {
@@ -64,65 +65,34 @@ void Table::Update::PlanProgress(const Optimizer& optimizer) {
     trained_by.reserve(trained_by.size() + 1);
     newcomer_ = optimizer.identity;
   }
-  progress_ = {before.clock, optimizer.name, optimizer.Slots(table_.width_)};
+  progress_ = {before.clock, optimizer.name, optimizer.Slots(table_.width())};
   if (same_class) progress_.beta_powers = before.beta_powers;
   rule_ = optimizer.NextRule(&progress_, gradient_.count > 0);
   decay_ = step_.weight_decay * optimizer.learning_rate;
 }
 
-void Table::Update::PlanNewKeys() {
-  const Columns columns{table_.width_};
-  const size_t absent = std::count(refs_.data(), refs_.data() + gradient_.count, kAbsent);
-  if (absent == 0) return;
-  new_keys_.reserve(absent);
-  new_positions_.reserve(absent);
-  Vectorized([&] {
-    for (size_t i = 0; i < gradient_.count; ++i) {
-      if (refs_[i] != kAbsent || !columns.AllFinite(gradient_.values + i * columns.width)) continue;
-      new_keys_.push_back(gradient_.keys[i]);
-      new_positions_.push_back(i);
-    }
-  });
-  new_refs_ = Scratch<Ref>(new_keys_.size());
-  table_.index_.Reserve(new_keys_.data(), new_keys_.size());
-  table_.store_.Reserve(new_keys_.size());
-}
-
-void Table::Update::PlanSlots() {
+void Table::Update::PlanRows() {
+  Arrivals& arrivals = arrivals_.emplace(&store_, gradient_, refs_.data());
+  if (store_.tier)
+    store_.tier->Bring(gradient_.keys, refs_.data(), gradient_.count, arrivals.admitted());
+  arrivals.Reserve(progress_.slots);
   new_slots_ = table_.PrepareSlots(progress_);
-  if (new_keys_.empty()) return;
-  fresh_slots_.resize(TotalWidth(progress_.slots));
-  SlotMap({}, progress_.slots)(nullptr, fresh_slots_.data());
+  if (store_.codec.is_float()) return;
+  decoded_ = Scratch<float>(gradient_.count * table_.width());
+  positions_.resize(gradient_.count + kPadding);
+  std::iota(positions_.begin(), positions_.begin() + gradient_.count, 0);
 }
 
-void Table::Update::AddNewKeys(Workers workers) {
-  RowStore& store = table_.store_;
-  const size_t count = new_keys_.size();
-  for (size_t k = 0; k < count; ++k) refs_[new_positions_[k]] = new_refs_[k] = store.Add();
-  table_.index_.Insert(new_keys_.data(), count, new_refs_.data());
-  const InitialRows initial = table_.origin_.initial_rows();
-  const Columns slot_columns{fresh_slots_.size()};
-  workers.ForRanges(count, table_.width_ + slot_columns.width, [&](size_t begin, size_t end) {
-    Vectorized([&] {
-      for (size_t k = begin; k < end; ++k) {
-        initial.Fill(new_keys_[k], store.values(new_refs_[k]));
-        slot_columns.Copy(fresh_slots_.data(), store.slots(new_refs_[k]));
-        store.usage(new_refs_[k]) = {0, kNeverTrained};
-      }
-    });
-  });
-}
-
-// Returns the number of keys skipped.
+// Key i has row rows[i] of `values`. Returns the number of keys whose gradient is not finite.
 template <class Formula>
-size_t Table::Update::Train(Formula formula, size_t begin, size_t end) const {
+size_t Table::Update::Train(Formula formula, float* values, const Ref* rows, size_t begin,
+                            size_t end) const {
   size_t skipped = 0;
-  Vectorized(table_.width_, [&, formula, begin, end](size_t width) {
+  Vectorized(table_.width(), [&, formula, values, rows, begin, end](size_t width) {
     // Copies, which the compiler can keep in registers across the stores to rows.
-    const size_t slot_width = table_.store_.slot_width();
-    float* const values = table_.store_.values(0);
-    float* const slots = table_.store_.slots(0);
-    Usage* const usage = &table_.store_.usage(0);
+    const size_t slot_width = store_.hot.slot_width();
+    float* const slots = store_.hot.slots(0);
+    Usage* const usage = &store_.hot.usage(0);
     const Ref* const refs = refs_.data();
     const Gradient gradient = gradient_;
     const int64_t clock = progress_.clock;
@@ -131,21 +101,22 @@ size_t Table::Update::Train(Formula formula, size_t begin, size_t end) const {
     const Columns columns{width};
     const Prefetcher prefetch_values(width * sizeof(float)),
         prefetch_slots(slot_width * sizeof(float));
-    const auto prefetch = [&](Ref row) {
-      prefetch_values(values + row * width);
-      prefetch_slots(slots + row * slot_width);
-      Prefetch(usage + row);
+    const auto prefetch = [&](size_t i) {
+      prefetch_values(values + rows[i] * width);
+      prefetch_slots(slots + refs[i] * slot_width);
+      Prefetch(usage + refs[i]);
     };
     const size_t ahead = Lookahead((width + slot_width) * sizeof(float) + kCacheLine);
-    for (size_t i = begin; i < begin + ahead; ++i) prefetch(refs[i]);
+    for (size_t i = begin; i < begin + ahead; ++i) prefetch(i);
     for (size_t i = begin; i < end; ++i) {
-      prefetch(refs[i + ahead]);
+      prefetch(i + ahead);
       const float* g = gradient.values + i * width;
       if (!columns.AllFinite(g)) {
         ++skipped;
         continue;
       }
-      float* w = values + refs[i] * width;
+      if (refs[i] == kAbsent) continue;  // it waits for admission
+      float* w = values + rows[i] * width;
       if (decay != 0) columns.ForEach([=](size_t j) { w[j] -= w[j] * decay; });
       formula(columns, g, w, slots + refs[i] * slot_width);
       usage[refs[i]].Count(gradient.occurrences[i], clock);
@@ -154,20 +125,50 @@ size_t Table::Update::Train(Formula formula, size_t begin, size_t end) const {
   return skipped;
 }
 
+size_t Table::Update::Train(size_t begin, size_t end) const {
+  const auto train = [&](float* values, const Ref* rows) {
+    return std::visit([&](auto formula) { return Train(formula, values, rows, begin, end); },
+                      rule_);
+  };
+  const RowCodec& codec = store_.codec;
+  const RowStore& hot = store_.hot;
+  if (codec.is_float()) return train(reinterpret_cast<float*>(hot.values(0)), refs_.data());
+
+  const Prefetcher prefetch(codec.bytes());
+  for (size_t i = begin, ahead = Lookahead(codec.bytes()); i < end; ++i) {
+    prefetch(hot.values(refs_[i + ahead]));
+    codec.Decode(hot.values(refs_[i]), &decoded_[i * codec.width()]);
+  }
+  const size_t skipped = train(decoded_.data(), positions_.data());
+  for (size_t i = begin; i < end; ++i) {
+    if (refs_[i] == kAbsent) continue;
+    codec.EncodeUnbiased(&decoded_[i * codec.width()], gradient_.keys[i], progress_.clock,
+                         hot.values(refs_[i]));
+  }
+  return skipped;
+}
+
 void Table::Update::Commit(Workers workers) noexcept {
-  if (new_slots_) table_.store_.CommitSlots(std::move(*new_slots_));
+  if (new_slots_) table_.CommitSlots(std::move(*new_slots_));
   if (newcomer_) table_.trained_by_.push_back(*newcomer_);
-  if (!new_keys_.empty()) AddNewKeys(workers);
+  arrivals_->Commit(table_.origin_, progress_.clock, workers);
+  table_.admitted_keys_ += arrivals_->admitted();
 
   std::atomic<int64_t> skipped = merged_->spoiled();
-  const size_t cost = table_.width_ + table_.store_.slot_width() + Workers::kKeyCost;
-  workers.ForRanges(gradient_.count, cost, [&](size_t begin, size_t end) {
-    skipped += std::visit([&](auto formula) { return Train(formula, begin, end); }, rule_);
-  });
+  const size_t cost = table_.width() + store_.hot.slot_width() + Workers::kKeyCost;
+  workers.ForRanges(gradient_.count, cost,
+                    [&](size_t begin, size_t end) { skipped += Train(begin, end); });
+  if (store_.tier) store_.tier->MarkChanged(refs_.data(), gradient_.count);
   step_.first_non_finite = skipped > 0 && table_.non_finite_keys_ == 0;
   table_.non_finite_keys_ += skipped;
-  progress_.clock = std::min(progress_.clock + 1, kMaxCount);
+  const int64_t clock = progress_.clock = std::min(progress_.clock + 1, kMaxCount);
   table_.progress_ = std::move(progress_);
+
+  const Eviction& rules = table_.options_.eviction;
+  const auto is_due = [&](int64_t every) { return every > 0 && clock % every == 0; };
+  if (store_.bloom && is_due(rules.steps_to_live)) store_.bloom->Halve();
+  table_.due_ = {is_due(rules.age_every), is_due(rules.l2_every), rules.max_rows > 0};
+  table_.TidyQuietly();
 }
 
 void ApplyStep(const Optimizer& optimizer, std::vector<TableStep>* steps, Workers workers) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/arrivals.h"
 #include "core/gradient.h"
 #include "core/optimizer.h"
 #include "core/table.h"
@@ -38,30 +39,30 @@ class Table::Update {
 
  private:
   void PlanProgress(const Optimizer& optimizer);
-  void PlanNewKeys();
-  void PlanSlots();
-  void AddNewKeys(Workers workers);
+  void PlanRows();
+  size_t Train(size_t begin, size_t end) const;
   template <class Formula>
-  size_t Train(Formula formula, size_t begin, size_t end) const;
+  size_t Train(Formula formula, float* values, const Ref* rows, size_t begin, size_t end) const;
 
   TableStep& step_;
   Table& table_;
   std::unique_lock<SharedMutex> lock_;
+  KeyStore& store_;
 
   std::optional<MergedGradient> merged_;
   Gradient gradient_;
   Scratch<float> adjusted_;  // the gradient after scaling and clipping
   Scratch<Ref> refs_;
-  std::vector<int64_t> new_keys_;
-  std::vector<uint32_t> new_positions_;
-  Scratch<Ref> new_refs_;
+  std::optional<Arrivals> arrivals_;
+  // Half-size rows are trained as copies, by their position in the gradient.
+  Scratch<float> decoded_;
+  std::vector<Ref> positions_;
 
   Progress progress_;
   Rule rule_;
   float decay_ = 0;
   std::optional<uint64_t> newcomer_;
-  std::optional<RowStore::NewSlots> new_slots_;
-  std::vector<float> fresh_slots_;
+  std::optional<NewSlots> new_slots_;
 };
 
 }  // namespace embedvar

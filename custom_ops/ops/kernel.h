@@ -21,7 +21,8 @@ namespace tf = ::tensorflow;
 
 class TableResource : public tf::ResourceBase {
  public:
-  TableResource(std::string name, Origin origin) : table(std::move(name), std::move(origin)) {}
+  TableResource(std::string name, Origin origin, Options options)
+      : table(std::move(name), std::move(origin), std::move(options)) {}
   std::string DebugString() const override { return "tf_embedvar table " + table.name(); }
 
   Table table;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/lookup.h"
 #include "ops/kernel.h"
+
 
 namespace embedvar {
 namespace {
@@ -43,6 +45,10 @@ REGISTER_OP("EmbedVarCreate")
     .Input("seed: int64")
     .Input("by_remainder: bool")
     .Input("sample: float")
+    .Input("option_names: string")
+    .Input("option_values: double")
+    .Input("ssd_path: string")
+    .Input("mmap_path: string")
     .SetShapeFn(NoOutputs);
 
 class CreateKernel : public Kernel {
@@ -58,10 +64,25 @@ class CreateKernel : public Kernel {
                     Scalar<bool>(context->input(3), "by_remainder"),
                     {Data<float>(sample), Data<float>(sample) + sample.NumElements()}};
       const tf::ResourceHandle& handle = HandleIn(context->input(0));
-      const absl::Status status =
-          tf::CreateResource(context, handle, new TableResource(name, std::move(origin)));
+      const absl::Status status = tf::CreateResource(
+          context, handle, new TableResource(name, std::move(origin), ReadOptions(context)));
       if (!absl::IsAlreadyExists(status)) Check(status);
     });
+  }
+
+  static Options ReadOptions(tf::OpKernelContext* context) {
+    const tf::Tensor &names = context->input(5), &values = context->input(6);
+    Require(names.shape() == values.shape(), "each option needs a name and a value.");
+    std::map<std::string, double> numbers;
+    for (int64_t i = 0; i < names.NumElements(); ++i) {
+      numbers[Data<tf::tstring>(names)[i]] = Data<double>(values)[i];
+    }
+    Options options;
+    options.Parse(std::move(numbers));
+    options.storage.ssd_path = Scalar<tf::tstring>(context->input(7), "ssd_path");
+    options.storage.mmap_path = Scalar<tf::tstring>(context->input(8), "mmap_path");
+    options.storage.checksum = Crc32c;
+    return options;
   }
 };
 EV_REGISTER_KERNEL("EmbedVarCreate", CreateKernel);
@@ -197,6 +218,45 @@ class RemoveKernel : public TableKernel {
   }
 };
 EV_REGISTER_KERNEL("EmbedVarRemove", RemoveKernel);
+
+REGISTER_OP("EmbedVarEvict").Input("table: resource").Output("rows: int64").SetShapeFn(ScalarShape);
+
+class EvictKernel : public TableKernel {
+  using TableKernel::TableKernel;
+
+  void Use(tf::OpKernelContext* context, TableResource& resource) override {
+    *Data<int64_t>(Output(context, 0, {})) = resource.table.Evict();
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarEvict", EvictKernel);
+
+// A hint for input pipelines, which cannot be saved if an op of theirs is stateful. This one changes
+// no contents, and hides the handle's type so as not to count as stateful. It then needs an output
+// that is used, and so hands one tensor through.
+REGISTER_OP("EmbedVarBringRows")
+    .Input("table: Handle")
+    .Input("keys: int64")
+    .Input("passing: T")
+    .Output("passed: T")
+    .Attr("Handle: {resource}")
+    .Attr("T: type")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->input(2));
+      return absl::OkStatus();
+    });
+
+class BringRowsKernel : public Kernel {
+  using Kernel::Kernel;
+
+  void Run(tf::OpKernelContext* context, Workers) override try {
+    context->set_output(0, context->input(2));
+    const tf::Tensor& keys = context->input(1);
+    BringRows(FindTable(context, context->input(0))->table, Data<int64_t>(keys),
+              keys.NumElements());
+  } catch (const Error&) {  // the lookup that follows reports it, unless a restore has mended it
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarBringRows", BringRowsKernel);
 
 REGISTER_OP("EmbedVarClear").Input("table: resource").SetShapeFn(NoOutputs);
 

@@ -10,17 +10,15 @@ namespace embedvar::testing {
 namespace {
 
 void Add(Index* index, const Keys& keys, Ref first) {
-  std::vector<Ref> refs(keys.size());
-  std::iota(refs.begin(), refs.end(), first);
   index->Reserve(keys.data(), keys.size());
-  index->Insert(keys.data(), keys.size(), refs.data());
+  for (int64_t key : keys) index->Insert(key, first++);
 }
 
 Keys ScanAll(const Index& index, size_t limit) {
   Keys all;
   for (uint64_t first = 0;;) {
     Keys keys;
-    const uint64_t last = index.Scan(first, limit, &keys);
+    const uint64_t last = index.Scan(first, kLastHash, limit, &keys);
     EXPECT_LE(keys.size(), limit);
     for (int64_t key : keys) EXPECT_TRUE(first <= HashOf(key) && HashOf(key) <= last);
     all.insert(all.end(), keys.begin(), keys.end());

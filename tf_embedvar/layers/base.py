@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from tf_embedvar.layers.grouping import Grouping
-from tf_embedvar.table.ids import Spec
+from tf_embedvar.table.ids import Ids, Spec
+from tf_embedvar.table.table import Table
 
 
 def _is_kept(ids: Any, mask_value: Any) -> Any:
@@ -42,6 +43,10 @@ class LookupLayer(keras.layers.Layer):
         super().__init__(**{"autocast": False, **kwargs})
         self.supports_jit = False
         self.built = True
+
+    def ids_by_table(self, ids: Any) -> list[tuple[Table, Ids]]:
+        """Takes apart what the layer is called on: a table and its ids for each feature."""
+        raise NotImplementedError
 
     def _lookup(self, grouping: Grouping, ids: Any, weights: Any) -> Any:
         outputs = grouping.lookup(ids, weights)

@@ -1,6 +1,7 @@
 """The embedding layer."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,7 +15,9 @@ from tf_embedvar.layers.table_weight import TableWeight
 from tf_embedvar.table import stream
 from tf_embedvar.table.ids import Ids, as_tensor
 from tf_embedvar.table.lookup import Use
+from tf_embedvar.table.options import Admission, Eviction, Options, revived
 from tf_embedvar.table.origin import draw_origin
+from tf_embedvar.table.storage import Storage
 from tf_embedvar.table.table import Table
 
 _MAX_WIDTH = 2**16
@@ -50,6 +53,10 @@ class EmbeddingVariable(LookupLayer):
         mask_value: An id that is padding. It reads zeros, is never stored or counted, and gives
             unpooled outputs a Keras mask.
         max_norm: Longer vectors are shortened to this norm when they are read.
+        admission: A `CounterFilter` or a `BloomFilter`, which make rare ids wait for a row.
+        eviction: A `StepsToLive`, an `L2Threshold`, a `Capacity`, or a list of them.
+        storage: A `Storage`, for a table larger than memory. It is not part of the config.
+        row_dtype: `"float16"` or `"bfloat16"` halves the rows. Slots and outputs stay float32.
 
     Attributes:
         table: The `Table` that holds the rows.
@@ -65,6 +72,10 @@ class EmbeddingVariable(LookupLayer):
         combiner: str | None = None,
         mask_value: int | str | None = None,
         max_norm: float | None = None,
+        admission: Admission | None = None,
+        eviction: Eviction | Sequence[Eviction] | None = None,
+        storage: Storage | None = None,
+        row_dtype: str = "float32",
         **kwargs: Any,
     ) -> None:
         super().__init__(**{key: kwargs[key] for key in kwargs.keys() & _KERAS_ARGUMENTS})
@@ -84,11 +95,12 @@ class EmbeddingVariable(LookupLayer):
         if self.embeddings_initializer is None:
             arguments.refuse(owner, "embeddings_initializer", "a Keras initializer", None)
         self.seed, self.initializer_rows = seed, initializer_rows
+        options = Options.checked(owner, admission, eviction, storage, row_dtype)
 
         origin = draw_origin(
             owner, self.output_dim, self.embeddings_initializer, seed, initializer_rows
         )
-        self.table = Table(self.name, origin)
+        self.table = Table(self.name, origin, options)
         self.use = Use(self.table, combiner, mask_value, max_norm)
         self._grouping = Grouping(owner, [self.use])
         with keras.name_scope(self.name, caller=self):
@@ -107,6 +119,22 @@ class EmbeddingVariable(LookupLayer):
     def max_norm(self) -> float | None:
         return self.use.max_norm
 
+    @property
+    def admission(self) -> Admission | None:
+        return self.table.options.admission
+
+    @property
+    def eviction(self) -> Eviction | Sequence[Eviction] | None:
+        return self.table.options.eviction
+
+    @property
+    def storage(self) -> Storage:
+        return self.table.options.storage
+
+    @property
+    def row_dtype(self) -> str:
+        return self.table.options.row_dtype
+
     @no_autograph
     def __call__(self, ids: Ids, *args: Any, **kwargs: Any) -> Any:
         def convert(value: Any) -> Any:  # Keras would take a list for many inputs
@@ -120,6 +148,9 @@ class EmbeddingVariable(LookupLayer):
 
     def call(self, ids: Ids, weights: Any = None) -> Any:
         return self._lookup(self._grouping, [ids], [weights])[0]
+
+    def ids_by_table(self, ids: Any) -> list[tuple[Table, Ids]]:
+        return [(self.table, ids)]
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> keras.KerasTensor:
         self.table.graph_users.add(id(self))
@@ -141,7 +172,12 @@ class EmbeddingVariable(LookupLayer):
             "combiner": self.combiner,
             "mask_value": self.mask_value,
             "max_norm": self.max_norm,
+            **self.table.options.get_config(),
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "EmbeddingVariable":
+        return super().from_config(revived(config))
 
     def save_own_variables(self, store: Any) -> None:
         for name, weight in self._other_weights().items():

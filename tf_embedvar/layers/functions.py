@@ -19,7 +19,7 @@ from tf_embedvar.table.lookup import Use, lookup
 def get_embedding_variable(
     name: str, embedding_dim: int, **layer_options: Any
 ) -> EmbeddingVariable:
-    """Returns a new `EmbeddingVariable`. There is no registry: the same name gives another table."""
+    """Returns a new `EmbeddingVariable`. There is no registry: a name may be used again."""
     return EmbeddingVariable(embedding_dim, name=name, **layer_options)
 
 

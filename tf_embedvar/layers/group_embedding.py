@@ -8,14 +8,16 @@ import keras
 from tf_embedvar.layers.base import LookupLayer
 from tf_embedvar.layers.embedding_variable import EmbeddingVariable
 from tf_embedvar.layers.grouping import Grouping
+from tf_embedvar.table.ids import Ids
 from tf_embedvar.table.lookup import Use
+from tf_embedvar.table.table import Table
 
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
     """Another use of a layer's table, for a `GroupEmbedding`.
 
-    It has its own `combiner` and `mask_value`, and inherits neither. The layer's `max_norm` applies.
+    It inherits the layer's `max_norm`, but neither its `combiner` nor its `mask_value`.
     """
 
     layer: EmbeddingVariable
@@ -48,9 +50,11 @@ class GroupEmbedding(LookupLayer):
     equal. A step trains all of a group's features, with zeros for an output that the loss ignores.
 
     Args:
-        features: A list or dict of `EmbeddingVariable` layers and `Feature`s. They may share tables.
+        features: A list or dict of `EmbeddingVariable` layers and `Feature`s, which may repeat.
         concat: Give one `[batch, total width]` tensor; a dict's features go in sorted key order.
     """
+
+    trainable: bool
 
     def __init__(self, features: Any, *, concat: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -77,6 +81,12 @@ class GroupEmbedding(LookupLayer):
 
     def call(self, ids: Any, weights: Any = None) -> Any:
         return self._lookup(self._grouping, ids, weights)
+
+    def ids_by_table(self, ids: Any) -> list[tuple[Table, Ids]]:
+        names, uses = self._grouping.names, self._grouping.uses
+        if names and isinstance(ids, dict):
+            ids = {name: ids[name] for name in names if name in ids}
+        return [(use.table, x) for use, x in zip(uses, self._grouping.columns(ids), strict=True)]
 
     def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
         for layer in self.layers:

@@ -67,14 +67,16 @@ class Grouping:
         values = [None if use.combiner else use.mask_value for use in self.uses]
         if self.concat or all(value is None for value in values):
             return None
-        if not self.is_stacked(ids):
-            columns = self.flatten(ids)
-        elif self._stacks_outputs():
+        if self.is_stacked(ids) and self._stacks_outputs():
             return is_kept(ids, values)
-        else:
-            columns = [ids[:, f] for f in range(len(values))]
-        pairs = zip(columns, values, strict=True)
+        pairs = zip(self.columns(ids), values, strict=True)
         return self.pack([None if value is None else is_kept(x, value) for x, value in pairs])
+
+    def columns(self, ids: Any) -> list[Any]:
+        """Returns each feature's ids."""
+        if self.is_stacked(ids):
+            return [ids[:, f] for f in range(len(self.uses))]
+        return self.flatten(ids)
 
     def is_stacked(self, ids: Any) -> bool:
         return self.names is None and not isinstance(ids, list | tuple | dict)
@@ -121,8 +123,8 @@ class Grouping:
             or spec.shape[1] not in (None, count)
         ):
             raise ValueError(
-                f"{self.owner}: `{argument}` must be a list of {count} tensors, or one dense tensor "
-                f"of shape [batch, {count}] or [batch, {count}, bag], with `ids` and `weights` in "
-                f"the same form. Received: {spec or type(tensor).__name__}"
+                f"{self.owner}: `{argument}` must be a list of {count} tensors, or one dense "
+                f"tensor of shape [batch, {count}] or [batch, {count}, bag], with `ids` and "
+                f"`weights` in the same form. Received: {spec or type(tensor).__name__}"
             )
         return spec

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_embedvar.internals import no_autograph
 from tf_embedvar.optimizers.table_steps import TableSteps, Treatment
 from tf_embedvar.table.anchor import packets_of, table_of
+from tf_embedvar.table.table import Table
 from tf_embedvar.table.update import Step
 
 
@@ -59,8 +60,8 @@ class TableOptimizer(keras.optimizers.Optimizer):
         weights = {table: v for v in variables if (table := table_of(v))}
         if weights and self.use_ema:
             raise ValueError(
-                f"Layer '{next(iter(weights)).name}': `use_ema` cannot average a table. Average the "
-                "dense weights alone, with `ev.optimizers.Split(dense=..., tables=...)`."
+                f"Layer '{next(iter(weights)).name}': `use_ema` cannot average a table. Average "
+                "the dense weights alone, with `ev.optimizers.Split(dense=..., tables=...)`."
             )
         super().build([variable for variable in variables if not table_of(variable)])
         self._built_with = VariableList(variables)
@@ -73,7 +74,8 @@ class TableOptimizer(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if len(grads) == 0:
             return
-        dense, packets = [], {}
+        dense = []
+        packets: dict[Table, tf.Tensor] = {}
         for gradient, variable in without_missing(paired(self, grads, trainable_variables)):
             table = table_of(variable)
             if table is None:

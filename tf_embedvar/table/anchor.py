@@ -26,8 +26,8 @@ class _Guard:
         with tf.init_scope():
             self.table.anchor.assign(tf.zeros(ANCHOR_SHAPE))
         raise ValueError(
-            f"Layer '{self.table.name}' cannot be trained by a stock optimizer, which knows nothing "
-            "of its rows. Set `optimizer` to one of `tf_embedvar.optimizers`, such as "
+            f"Layer '{self.table.name}' cannot be trained by a stock optimizer, which knows "
+            "nothing of its rows. Set `optimizer` to one of `tf_embedvar.optimizers`, such as "
             "`ev.optimizers.Adam()`, or keep yours for the dense weights with "
             "`ev.optimizers.Split(dense=yours, tables=ev.optimizers.Adagrad(0.05))`."
         )

@@ -51,8 +51,8 @@ class Use:
             )
         if self.combiner and ids.shape.rank in (0, 1):
             raise ValueError(
-                f"{self.owner}: a `combiner` pools the last axis, so `ids` need rank 2 or more. Add "
-                f"an axis, or leave the combiner out. Received: ids.shape={ids.shape}"
+                f"{self.owner}: a `combiner` pools the last axis, so `ids` need rank 2 or more. "
+                f"Add an axis, or leave the combiner out. Received: ids.shape={ids.shape}"
             )
         if weights is not None and not (
             (weights.ragged, weights.sparse) == (ids.ragged, ids.sparse)
@@ -163,7 +163,7 @@ class _Input:
 
     def output_spec(self, use: Use, stacked: bool) -> Spec:
         specs: list[Any] = [None if x is None else Spec.of(x) for x in (self.ids, self.weights)]
-        return use.output_spec(*(map(column_spec, specs) if stacked else specs))  # type: ignore[arg-type]
+        return use.output_spec(*(map(column_spec, specs) if stacked else specs))
 
     def flatten(self) -> None:
         values, structure = _take_apart(self.ids)

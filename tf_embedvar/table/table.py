@@ -15,6 +15,7 @@ from tf_embedvar.table.checkpointing import StreamedRows
 from tf_embedvar.table.ids import Ids, as_keys, as_tensor, map_values
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.lookup import Use, lookup
+from tf_embedvar.table.options import Options
 from tf_embedvar.table.origin import Origin
 from tf_embedvar.table.resource import Resource
 from tf_embedvar.table.rows import Rows, merge_sorted
@@ -37,14 +38,14 @@ class Table(Trackable):
     """The rows behind an `EmbeddingVariable`, found at `layer.table`.
 
     Methods take ids as layers do: integers or strings; dense, ragged or sparse. All are safe to
-    call while other threads train. Those that take ids, and `size`, also work in a `tf.function`.
+    call while other threads train. Those that take ids, `size` and `evict` work in a `tf.function`.
     """
 
-    def __init__(self, name: str, origin: Origin) -> None:
+    def __init__(self, name: str, origin: Origin, options: Options) -> None:
         self._owner = f"Layer '{name}'"
         require_one_replica(self._owner)
-        self.name, self.width = name, origin.width
-        self._resource = Resource(name, origin)
+        self.name, self.width, self.options = name, origin.width, options
+        self._resource = Resource(name, origin, options)
         self._streamed_rows = StreamedRows(self._resource)
         self.anchor = make_anchor(self)
         self.graph_users: set[int] = set()  # the layers that read it in functional models
@@ -66,7 +67,8 @@ class Table(Trackable):
     def lookup(self, ids: Ids) -> Any:
         """Returns the rows as stored, with no mask, clipping or gradient.
 
-        An id without a row reads its initial row. Sparse ids give one row for each value.
+        An id without a row reads its initial row, or under admission the `default_value`. Sparse
+        ids give one row for each value.
         """
         ids = ids.values if isinstance(ids, tf.SparseTensor) else ids
         return lookup([Use(self)], [ids], differentiable=False)[0]
@@ -80,7 +82,7 @@ class Table(Trackable):
         return self._inspect(ids, "versions")
 
     def tier(self, ids: Ids) -> Any:
-        """Returns where each id's row is kept: 0 for the fastest tier, and -1 if it has none."""
+        """Returns where each id's row is kept: 0 in memory, 1 on SSD, and -1 if it has none."""
         return self._inspect(ids, "tiers")
 
     @no_autograph
@@ -105,6 +107,17 @@ class Table(Trackable):
     def remove(self, ids: Ids) -> None:
         """Forgets `ids`, with their slots and counts. Absent ones are ignored."""
         ops.embed_var_remove(self.handle, self._flat_keys(ids))
+
+    def evict(self) -> tf.Tensor:
+        """Applies the table's eviction rules now, and returns the number of rows that went."""
+        return ops.embed_var_evict(self.handle)
+
+    @no_autograph
+    def bring(self, ids: Ids, then: tf.Tensor) -> tf.Tensor:
+        """Moves the rows of `ids` from SSD into memory as far as they fit, and returns `then`."""
+        if not self.options.storage.ssd_path:
+            return then
+        return ops.embed_var_bring_rows(self.handle, self._flat_keys(ids), then)
 
     def write(self, rows: Rows) -> None:
         """Adds or overwrites keys, and raises the clock above every version written.

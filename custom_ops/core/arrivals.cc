@@ -1,0 +1,117 @@
+#include "core/arrivals.h"
+
+#include "core/simd.h"
+
+namespace embedvar {
+namespace {
+
+constexpr size_t kAhead = 12;
+
+}  // namespace
+
+Arrivals::Arrivals(KeyStore* store, const Gradient& gradient, Ref* refs)
+    : store_(*store), gradient_(gradient), refs_(refs) {
+  size_t count = 0;
+  Vectorized([&] {
+    count = gradient.count -
+            std::count_if(refs, refs + gradient.count, [](Ref ref) { return HasRow(ref); });
+  });
+  if (count == 0) return;
+  const Scratch<uint32_t> positions(count + 1);
+  for (size_t i = 0, found = 0; found < count; ++i) {
+    positions[found] = i;
+    found += !HasRow(refs[i]);
+  }
+  admitted_.reserve(count);
+  if (store->options.admission.min_count > 1) waiting_.reserve(count);
+  Vectorized([&] { Decide(positions.data(), count); });
+}
+
+void Arrivals::Decide(const uint32_t* positions, size_t count) {
+  const Columns columns{store_.codec.width()};
+  const Bloom* bloom = store_.bloom ? &*store_.bloom : nullptr;
+  const int64_t min_count = store_.options.admission.min_count;
+  for (size_t k = 0; k < count; ++k) {
+    const uint32_t i = positions[k], coming = positions[std::min(k + kAhead, count - 1)];
+    if (bloom) bloom->Prefetch(gradient_.keys[coming]);
+    Prefetch(&store_.waiting.usage(std::max(refs_[coming], kWaitingBase)));
+    Arrival arrival{i, std::exchange(refs_[i], kAbsent), 0};
+    if (!columns.AllFinite(gradient_.values + i * columns.width)) continue;
+    if (bloom) arrival.count = bloom->Estimate(KeyOf(arrival));
+    if (arrival.ref != kAbsent) arrival.count = store_.waiting.usage(arrival.ref).frequency();
+    (arrival.count + gradient_.occurrences[i] >= min_count ? admitted_ : waiting_)
+        .push_back(arrival);
+  }
+}
+
+void Arrivals::Reserve(const std::vector<Slot>& slots) {
+  if (admitted_.empty() && waiting_.empty()) return;
+  std::vector<int64_t> absent;
+  absent.reserve(admitted_.size() + waiting_.size());
+  const auto collect = [&](const std::vector<Arrival>& arrivals) {
+    for (const Arrival& arrival : arrivals) {
+      if (arrival.ref == kAbsent) absent.push_back(KeyOf(arrival));
+    }
+  };
+  if (!store_.bloom) collect(waiting_);
+  store_.waiting.Reserve(absent.size());
+  collect(admitted_);
+  store_.index.Reserve(absent.data(), absent.size());
+  store_.hot.Reserve(admitted_.size());
+
+  fresh_slots_.resize(TotalWidth(slots));
+  SlotMap({}, slots)(nullptr, fresh_slots_.data());
+  if (!store_.codec.is_float()) initial_rows_ = Scratch<float>(admitted() * store_.codec.width());
+}
+
+void Arrivals::CountWaiting(int64_t clock) noexcept {
+  if (store_.bloom) {
+    for (const Arrival& arrival : waiting_) {
+      store_.bloom->Add(KeyOf(arrival), gradient_.occurrences[arrival.position]);
+    }
+    return;
+  }
+  const auto key_of = [&](size_t k) { return KeyOf(waiting_[k]); };
+  store_.index.ForKeys(waiting_.size(), key_of, [&](size_t k) {
+    Ref ref = waiting_[k].ref;
+    if (ref == kAbsent) ref = store_.Move(key_of(k), kAbsent, &store_.waiting);
+    store_.waiting.usage(ref).Count(gradient_.occurrences[waiting_[k].position], clock);
+  });
+}
+
+void Arrivals::FillRows(const Origin& origin, size_t begin, size_t end) const noexcept {
+  Vectorized(origin.width, [&](size_t width) {
+    const RowStore& hot = store_.hot;
+    const Columns slot_columns{fresh_slots_.size()};
+    const Prefetcher prefetch_values(store_.codec.bytes());
+    const Prefetcher prefetch_slots(slot_columns.width * sizeof(float));
+    InitialRows initial = origin.initial_rows();
+    initial.width = width;
+    for (size_t k = begin; k < end; ++k) {
+      const Ref row = refs_[admitted_[k].position];
+      const Ref coming = refs_[admitted_[std::min(k + kAhead / 2, end - 1)].position];
+      prefetch_values(hot.values(coming));
+      prefetch_slots(hot.slots(coming));
+      float* values = initial_rows_.data() ? &initial_rows_[k * width]
+                                           : reinterpret_cast<float*>(hot.values(row));
+      initial.Fill(KeyOf(admitted_[k]), values);
+      if (initial_rows_.data()) store_.codec.Encode(values, hot.values(row));
+      slot_columns.Copy(fresh_slots_.data(), hot.slots(row));
+    }
+  });
+}
+
+void Arrivals::Commit(const Origin& origin, int64_t clock, Workers workers) noexcept {
+  CountWaiting(clock);
+  if (admitted_.empty()) return;
+  const auto key_of = [&](size_t k) { return KeyOf(admitted_[k]); };
+  store_.index.ForKeys(admitted_.size(), key_of, [&](size_t k) {
+    const auto [position, ref, count] = admitted_[k];
+    refs_[position] = store_.Move(key_of(k), ref, &store_.hot);
+    store_.hot.usage(refs_[position]) = {count, kNeverTrained};
+  });
+  workers.ForRanges(admitted_.size(), origin.width + fresh_slots_.size(),
+                    [&](size_t begin, size_t end) { FillRows(origin, begin, end); });
+}
+
+}  // namespace embedvar
