@@ -83,15 +83,12 @@ void Arrivals::FillRows(const Origin& origin, size_t begin, size_t end) const no
   Vectorized(origin.width, [&](size_t width) {
     const RowStore& hot = store_.hot;
     const Columns slot_columns{fresh_slots_.size()};
-    const Prefetcher prefetch_values(store_.codec.bytes());
-    const Prefetcher prefetch_slots(slot_columns.width * sizeof(float));
     InitialRows initial = origin.initial_rows();
     initial.width = width;
     for (size_t k = begin; k < end; ++k) {
       const Ref row = refs_[admitted_[k].position];
       const Ref coming = refs_[admitted_[std::min(k + kAhead / 2, end - 1)].position];
-      prefetch_values(hot.values(coming));
-      prefetch_slots(hot.slots(coming));
+      hot.PrefetchRow(coming);
       float* values = initial_rows_.data() ? &initial_rows_[k * width]
                                            : reinterpret_cast<float*>(hot.values(row));
       initial.Fill(KeyOf(admitted_[k]), values);

@@ -35,6 +35,11 @@ class Index {
   size_t bytes() const;
 
   void Find(const int64_t* keys, size_t count, Ref* refs) const;
+  std::vector<Ref> Find(const int64_t* keys, size_t count) const {
+    std::vector<Ref> refs(count);
+    Find(keys, count, refs.data());
+    return refs;
+  }
   Ref Find(int64_t key) const;
 
   // Calls visit(i) for each i below `count`, having prefetched the entry of key_of(i).

@@ -9,6 +9,8 @@
 namespace embedvar {
 namespace {
 
+constexpr size_t kPromotionCost = 16 * Workers::kKeyCost;
+
 struct Task {
   size_t feature, first_bag, last_bag;
 };
@@ -61,16 +63,19 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
       tasks.push_back({f, bags * k / pieces, bags * (k + 1) / pieces});
     total_cost += cost;
   }
+  const bool tiered = std::any_of(tables.begin(), tables.end(), std::mem_fn(&Table::tiered));
+  std::vector<Table::ColdRows> cold(tiered ? tasks.size() : 0);
   workers.For(total_cost).ForEach(tasks.size(), [&](size_t t) {
     const auto [f, first, last] = tasks[t];
     const Table& table = *tables[features[f].table];
     const size_t width = table.width();
     const LookupOutput& output = outputs[f];
     const Bags bags(features[f], first, last);
-    const auto reader =
+    auto reader =
         About(table.name(), [&] { return Table::Reader(table, bags.keys(), bags.key_count()); });
     Pool(features[f], bags, reader.rows(), width,
          {output.vectors[tasks[t].first_bag], output.vectors.stride});
+    if (tiered) cold[t] = reader.TakeColdRows();
     if (!output.rows) return;
     if (features[f].padding) {
       std::fill(output.rows + features[f].FirstPosition(first) * width,
@@ -80,12 +85,26 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
       std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
     }
   });
+  if (!tiered) return;
+
+  // Only now, since moving rows in waits for all of a table's readers.
+  std::vector<std::vector<const Table::ColdRows*>> by_table(tables.size());
+  std::vector<size_t> costs(tables.size());
+  for (size_t t = 0; t < tasks.size(); ++t) {
+    const size_t table = features[tasks[t].feature].table;
+    by_table[table].push_back(&cold[t]);
+    costs[table] += cold[t].rows.count() * (tables[table]->width() + kPromotionCost);
+  }
+  workers.ForEachByCost(costs, [&](size_t table, Workers) {
+    for (const Table::ColdRows* rows : by_table[table]) tables[table]->Offer(*rows);
+  });
 }
 
 void BringRows(const Table& table, const int64_t* keys, size_t count) {
-  const size_t most = Workers::kTaskCost / (table.width() + Workers::kKeyCost);
+  const size_t most = Workers::kTaskCost / (table.width() + Workers::kKeyCost) + 1;
   for (size_t done = 0; table.tiered() && done < count; done += most) {
-    const Table::Reader reader(table, keys + done, std::min(most, count - done));
+    const auto cold = Table::Reader(table, keys + done, std::min(most, count - done)).TakeColdRows();
+    table.Offer(cold);
   }
 }
 

@@ -5,10 +5,9 @@
 #include <map>
 #include <string>
 
-namespace embedvar {
+#include "core/checksum.h"
 
-// CRC-32C. The host supplies it, since it has a fast one.
-using Checksum = uint32_t (*)(const char* data, size_t size);
+namespace embedvar {
 
 enum class RowType { kFloat32, kFloat16, kBfloat16 };
 enum class Policy { kLru, kLfu };

@@ -8,7 +8,6 @@ Table::Reader::Reader(const Table& table, const int64_t* keys, size_t count)
     : table_(table),
       lock_(table.LockToRead()),
       store_(*table.keys_),
-      generation_(table.generation_),
       rows_(count + kPadding) {
   const Scratch<Ref> refs(count);
   store_.index.Find(keys, count, refs.data());
@@ -22,15 +21,12 @@ Table::Reader::Reader(const Table& table, const int64_t* keys, size_t count)
   if (cold > 0) table.misses_.fetch_add(cold, std::memory_order_relaxed);
 }
 
-Table::Reader::~Reader() {
-  if (fetched_.count() == 0) return;
-  lock_.unlock();
-  const std::unique_lock lock(table_.mutex_);
-  try {
-    if (generation_ == table_.generation_) table_.keys_->tier->Offer(fetched_);
-  } catch (const std::exception&) {
-    // The lookup has its rows. The next write meets the same fault, and reports it.
-  }
+void Table::Offer(const ColdRows& cold) const noexcept try {
+  if (cold.rows.count() == 0) return;
+  const std::unique_lock lock(mutex_);
+  if (cold.generation == generation_) keys_->tier->Offer(cold.rows);
+} catch (const std::exception&) {
+  // The lookup has its rows. The next write meets the same fault, and reports it.
 }
 
 // Returns the number of keys that have no row in memory.

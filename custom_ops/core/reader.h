@@ -8,16 +8,16 @@
 namespace embedvar {
 
 // The rows of a batch of keys, as floats. It holds the table still, so that most need no copy.
-// When it ends, the rows that it read from the cold tier move into memory.
 class Table::Reader {
  public:
   Reader(const Table& table, const int64_t* keys, size_t count);
-  Reader(const Reader&) = delete;
-  ~Reader();
 
   // One for each key, and then kPadding more that are only good for prefetching.
   const float* const* rows() const { return rows_.data(); }
   static constexpr size_t kPadding = 32;
+
+  // For Table::Offer, once no Reader of the caller's is left.
+  ColdRows TakeColdRows() { return {table_.generation_, std::move(fetched_)}; }
 
  private:
   size_t PointIntoMemory(const Ref* refs, size_t count);
@@ -28,7 +28,6 @@ class Table::Reader {
   const Table& table_;
   std::shared_lock<SharedMutex> lock_;
   const KeyStore& store_;
-  const uint64_t generation_;
   Scratch<const float*> rows_;
   Scratch<float> decoded_, cold_, made_up_;
   Tier::Fetched fetched_;

@@ -14,6 +14,7 @@
 #include "core/files.h"
 #include "core/index.h"
 #include "core/rows.h"
+#include "core/simd.h"
 
 namespace embedvar {
 
@@ -86,12 +87,23 @@ class RowStore {
     return notes_.as<Note>()[Number(ref)];
   }
 
+  void PrefetchBooks(Ref ref) const {
+    Prefetch(&usage(ref));
+    Prefetch(notes_.as<char>() + Number(ref) * shape_.note_bytes);
+  }
+  void PrefetchRow(Ref ref) const {
+    Prefetcher{shape_.value_bytes}(values(ref));
+    Prefetcher{slot_width() * sizeof(float)}(slots(ref));
+  }
+
   // Makes room, so that this many calls of Add cannot fail.
   void Reserve(size_t count);
   // The entry's contents are undefined, and the caller must set its usage.
   Ref Add() noexcept {
     ++size_;
-    return free_count_ > 0 ? free_.as<Ref>()[--free_count_] : shape_.base + end_++;
+    if (free_count_ == 0) return shape_.base + end_++;
+    if (free_count_ > kAhead) PrefetchBooks(free_.as<Ref>()[free_count_ - kAhead]);
+    return free_.as<Ref>()[--free_count_];
   }
   void Remove(Ref ref) noexcept {
     --size_;
@@ -114,6 +126,8 @@ class RowStore {
   void Truncate() noexcept;
 
  private:
+  static constexpr size_t kAhead = 8;
+
   size_t Number(Ref ref) const { return ref - shape_.base; }
   void Resize(size_t capacity);
 

@@ -7,6 +7,7 @@
 #include <sys/uio.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -82,20 +83,25 @@ class SegmentStore : public ColdStore {
     };
 
     std::vector<const Run*> slow;
-    for (const Run& run : runs) {
+    const auto read = [&](const Run& run) {
+      run.segment->file->Read(open(run), run.offset, buffer.data(), run.size);
+      deliver(run);
+    };
+    const bool wary = met_uncached_;
+    for (size_t i = 0; i < runs.size(); ++i) {
+      const Run& run = runs[i];
       const iovec target{buffer.data(), run.size};
-      const ssize_t got = preadv2(open(run), &target, 1, run.offset, RWF_NOWAIT);
-      if (got == static_cast<ssize_t>(run.size)) {
+      if (!wary && slow.empty() && i % 16 != 0) {  // a read that may wait costs less
+        read(run);
+      } else if (preadv2(open(run), &target, 1, run.offset, RWF_NOWAIT) == ssize_t(run.size)) {
         deliver(run);
-        continue;
+      } else {
+        posix_fadvise(*descriptor, run.offset, run.size, POSIX_FADV_WILLNEED);
+        slow.push_back(&run);
       }
-      posix_fadvise(*descriptor, run.offset, run.size, POSIX_FADV_WILLNEED);
-      slow.push_back(&run);
     }
-    for (const Run* run : slow) {
-      run->segment->file->Read(open(*run), run->offset, buffer.data(), run->size);
-      deliver(*run);
-    }
+    met_uncached_ = !slow.empty();
+    for (const Run* run : slow) read(*run);
   }
 
   void Release(Address address) noexcept override {
@@ -128,8 +134,11 @@ class SegmentStore : public ColdStore {
 
   template <class List>
   static auto After(List& segments, Place place) {
-    return std::partition_point(segments.begin(), segments.end(),
-                                [=](const Segment& segment) { return segment.first <= place; });
+    auto after = segments.begin();  // a binary search without a branch to mispredict
+    for (size_t left = segments.size(); left > 0; left /= 2) {
+      after += (after[left / 2].first <= place) * ((left + 1) / 2);
+    }
+    return after;
   }
   Segments::iterator Holding(Place place) { return After(segments_, place) - 1; }
 
@@ -198,6 +207,7 @@ class SegmentStore : public ColdStore {
   // The first places of the segment being written and of the one being compacted.
   Place newest_ = kNowhere, victim_ = kNowhere;
   size_t moved_ = 0;  // of the victim's records
+  mutable std::atomic<bool> met_uncached_ = false;
 };
 
 }  // namespace

@@ -93,8 +93,7 @@ void Table::Insert(const int64_t* keys, size_t count, const float* values) {
   codec_.RequireInRange(values, count * width());
   const auto lock = LockToWrite();
   KeyStore& store = *keys_;
-  std::vector<Ref> refs(count);
-  store.index.Find(keys, count, refs.data());
+  std::vector<Ref> refs = store.index.Find(keys, count);
   const size_t rowless = count - std::count_if(refs.begin(), refs.end(), HasRow);
   if (store.tier) store.tier->Bring(keys, refs.data(), count, rowless);
   Reserve(keys, refs.data(), count, rowless);

@@ -45,6 +45,14 @@ class Table {
   void Inspect(const int64_t* keys, size_t count, int64_t* frequencies, int64_t* versions,
                int32_t* tiers) const;
 
+  // Rows that a Reader took from the cold tier.
+  struct ColdRows {
+    uint64_t generation = 0;
+    Tier::Fetched rows;
+  };
+  // Moves them into memory, as far as they fit and have not changed since.
+  void Offer(const ColdRows& cold) const noexcept;
+
   // Sets the values of rows, and keeps the slots and usage of those that exist.
   void Insert(const int64_t* keys, size_t count, const float* values);
   // Adds or overwrites everything about the keys. `slots` describes `rows.slots`.

@@ -31,8 +31,7 @@ Usage UsageIn(const Rows& rows, size_t i) {
 // Puts the keys that have a row first, and returns the references.
 std::vector<Ref> FindRowsFirst(const KeyStore& store, Chunk* chunk) {
   std::vector<int64_t>& keys = chunk->keys;
-  std::vector<Ref> refs(keys.size());
-  store.index.Find(keys.data(), keys.size(), refs.data());
+  std::vector<Ref> refs = store.index.Find(keys.data(), keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
     if (!HasRow(refs[i])) continue;
     std::swap(keys[i], keys[chunk->count]);
@@ -52,13 +51,9 @@ void CopyRows(const KeyStore& store, const Ref* refs, Chunk* chunk) {
     std::copy_n(slots, slot_width, chunk->slots.data() + i * slot_width);
   };
 
-  const Prefetcher prefetch_values(store.codec.bytes()), prefetch_slots(slot_width * sizeof(float));
   const size_t ahead = Lookahead(store.hot.row_bytes());
   for (size_t i = 0; i < count; ++i) {
-    if (i + ahead < count && IsHot(refs[i + ahead])) {
-      prefetch_values(store.hot.values(refs[i + ahead]));
-      prefetch_slots(store.hot.slots(refs[i + ahead]));
-    }
+    if (i + ahead < count && IsHot(refs[i + ahead])) store.hot.PrefetchRow(refs[i + ahead]);
     if (IsHot(refs[i])) copy(i, store.hot.values(refs[i]), store.hot.slots(refs[i]));
   }
   if (!store.tier) return;
@@ -151,8 +146,7 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
   const auto admitted = [&](size_t i) {
     return i < rows.count || UsageIn(rows, i).frequency() >= options_.admission.min_count;
   };
-  std::vector<Ref> refs(count);
-  store.index.Find(rows.keys, count, refs.data());
+  std::vector<Ref> refs = store.index.Find(rows.keys, count);
   size_t new_rows = 0;
   for (size_t i = 0; i < count; ++i)
     new_rows += admitted(i) && (!IsHot(refs[i]) || i >= rows.count);

@@ -15,6 +15,7 @@ constexpr size_t kKeyBytes = sizeof(int64_t), kChecksumBytes = sizeof(uint32_t);
 // Rows to demote are chosen within a window that moves round, which bounds the pause.
 constexpr size_t kWindow = 1 << 15;
 constexpr size_t kWindowShare = 8;
+constexpr uint64_t kStays = UINT64_MAX;  // the rank of what cannot be demoted
 constexpr size_t kWriteBytes = 256 << 10;
 constexpr size_t kAhead = 8;
 
@@ -22,6 +23,12 @@ constexpr size_t kAhead = 8;
 // the writes. At the second, it goes on until it has caught up.
 constexpr double kRoomyDisk = 1.6, kFullDisk = 1.8;
 constexpr size_t kCompactionPace = 4;
+
+std::vector<int64_t> KeysOf(const std::vector<Address>& addresses) {
+  std::vector<int64_t> keys(addresses.size());
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = addresses[i].key;
+  return keys;
+}
 
 }  // namespace
 
@@ -48,9 +55,10 @@ std::vector<Tier::Layout> Tier::PrepareSlots(const SlotMap& map,
 }
 
 void Tier::Stamp(const Ref* refs, size_t count, uint32_t stamp) const {
+  const auto touched = [&](size_t i) { return &hot_note(IsHot(refs[i]) ? refs[i] : kAbsent).touched; };
   for (size_t i = 0; i < count; ++i) {
-    uint32_t* touched = &hot_note(IsHot(refs[i]) ? refs[i] : kAbsent).touched;
-    __atomic_store_n(touched, stamp, __ATOMIC_RELAXED);
+    Prefetch(touched(std::min(i + 2 * kAhead, count - 1)));
+    __atomic_store_n(touched(i), stamp, __ATOMIC_RELAXED);
   }
 }
 
@@ -58,6 +66,7 @@ void Tier::Touch(const Ref* refs, size_t count) const { Stamp(refs, count, now_ 
 
 void Tier::MarkChanged(const Ref* refs, size_t count) noexcept {
   for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) Prefetch(&hot_note(refs[i + kAhead]));
     if (refs[i] == kAbsent) continue;
     Forget(hot_note(refs[i]).key, refs[i]);
     hot_note(refs[i]).touched = now_;
@@ -75,8 +84,7 @@ Tier::Fetched Tier::Fetch(const int64_t* keys, const Ref* refs, size_t count) co
   for (size_t i = 0; i < count; ++i) {
     if (!IsCold(refs[i])) continue;
     wanted.push_back(i);
-    Prefetch(&cold_note(refs[i]));
-    Prefetch(&keys_.cold.usage(refs[i]));
+    keys_.cold.PrefetchBooks(refs[i]);
   }
   Fetched fetched;
   if (wanted.empty()) return fetched;
@@ -111,28 +119,34 @@ Tier::Fetched Tier::Fetch(const int64_t* keys, const Ref* refs, size_t count) co
   return fetched;
 }
 
-Ref Tier::Adopt(const Fetched& fetched, size_t number, Ref from) noexcept {
-  const Address address = fetched.addresses_[number];
-  cold_note(from).place = kNowhere;  // the row takes the record over
-  const Ref row = keys_.Move(address.key, from, &keys_.hot);
-  hot_note(row) = {address.key, address.place, now_ + 1};
-  std::memcpy(keys_.hot.values(row), fetched.values(number), keys_.codec.bytes());
-  std::copy_n(fetched.slots(number), keys_.hot.slot_width(), keys_.hot.slots(row));
-  return row;
+// Gives a row in memory to those of the first `count` whose record is still the one that was read.
+// Returns the rows, with kAbsent for the others.
+std::vector<Ref> Tier::Adopt(const Fetched& fetched, size_t count) {
+  RowStore& hot = keys_.hot;
+  hot.Reserve(count);
+  std::vector<Ref> refs = keys_.index.Find(KeysOf(fetched.addresses_).data(), count);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count && IsCold(refs[i + kAhead])) keys_.cold.PrefetchBooks(refs[i + kAhead]);
+    const auto [key, place] = fetched.addresses_[i];
+    const Ref from = std::exchange(refs[i], kAbsent);
+    if (!IsCold(from) || cold_note(from).place != place) continue;
+    cold_note(from).place = kNowhere;  // the row takes the record over
+    refs[i] = keys_.Move(key, from, &hot);
+    hot_note(refs[i]) = {key, place, now_ + 1};
+  }
+  for (size_t i = 0; i < count; ++i) {
+    hot.PrefetchRow(refs[std::min(i + kAhead, count - 1)]);
+    std::memcpy(hot.values(refs[i]), fetched.values(i), keys_.codec.bytes());
+    std::copy_n(fetched.slots(i), hot.slot_width(), hot.slots(refs[i]));
+  }
+  return refs;
 }
 
 void Tier::Offer(const Fetched& fetched) {
   if (fetched.layout_ != layouts_.size() - 1) return;
   MakeRoom(fetched.count());
-  const size_t count =
-      std::min(fetched.count(), capacity() - std::min(capacity(), keys_.hot.size()));
-  keys_.hot.Reserve(count);
-  const auto key_of = [&](size_t i) { return fetched.addresses_[i].key; };
-  keys_.index.ForKeys(count, key_of, [&](size_t i) {
-    const Ref ref = keys_.index.Find(key_of(i));
-    if (IsCold(ref) && cold_note(ref).place == fetched.addresses_[i].place) Adopt(fetched, i, ref);
-  });
-  Advance(count);
+  const size_t room = capacity() - std::min(capacity(), keys_.hot.size());
+  Advance(Adopt(fetched, std::min(fetched.count(), room)).size());
   Compact();
 }
 
@@ -148,13 +162,8 @@ void Tier::MakeRoomBeside(const Ref* refs, size_t count, size_t more) {
 void Tier::Bring(const int64_t* keys, Ref* refs, size_t count, size_t more) {
   MakeRoomBeside(refs, count, more + std::count_if(refs, refs + count, IsCold));
   const Fetched fetched = Fetch(keys, refs, count);
-  keys_.hot.Reserve(fetched.count());
-  Ref row = kAbsent;
-  size_t adopted = 0;
-  for (const auto [position, number] : fetched.uses()) {
-    if (number == adopted) row = Adopt(fetched, adopted++, refs[position]);
-    refs[position] = row;
-  }
+  const std::vector<Ref> rows = Adopt(fetched, fetched.count());
+  for (const auto [position, number] : fetched.uses()) refs[position] = rows[number];
 }
 
 void Tier::Tidy() {
@@ -172,11 +181,13 @@ void Tier::Tidy() {
 
 // The lowest goes first. A row that was looked up lately and not yet trained goes last, since its
 // step is probably on the way.
-uint64_t Tier::Rank(Ref row, uint32_t patience) const {
+inline uint64_t Tier::Rank(Ref row, uint32_t patience) const {
   const uint32_t touched = hot_note(row).touched, age = now_ - (touched & ~1u);
   const uint64_t awaited = touched & (age <= patience);
-  const uint64_t frequency = std::min<int64_t>(keys_.hot.usage(row).frequency(), INT32_MAX);
-  return awaited << 63 | (settings_.policy == Policy::kLfu ? frequency << 32 : 0) | ~age;
+  const Usage usage = keys_.hot.usage(row);
+  const uint64_t frequency = std::min<int64_t>(usage.frequency(), INT32_MAX);
+  const uint64_t stays = usage.vacant() | (age == 0);
+  return stays * kStays | awaited << 63 | (settings_.policy == Policy::kLfu ? frequency << 32 : 0) | ~age;
 }
 
 // Leaves the rows that were touched at `now_`.
@@ -186,25 +197,47 @@ void Tier::MakeRoom(size_t incoming) {
   if (hot.size() + incoming <= most) return;
   const size_t spare = std::min(most / 32, kWindow / kWindowShare);  // so that writes are large
   const size_t goal = most - std::min(most, incoming + spare);
-  const uint32_t patience = std::min<size_t>(most, INT32_MAX);
   const size_t span = hot.end() - hot.begin(), window = std::min(span, kWindow);
-  std::vector<std::pair<uint64_t, Ref>> candidates(window);
   for (size_t fruitless = 0; hot.size() > goal && fruitless < span;) {
-    size_t found = 0;
-    for (size_t i = 0; i < window; ++i, ++hand_) {
-      if (hand_ >= hot.end()) hand_ = hot.begin();
-      candidates[found] = {Rank(hand_, patience), hand_};
-      found += !hot.usage(hand_).vacant() & ((hot_note(hand_).touched & ~1u) != now_);
-    }
     const size_t excess = hot.size() - goal;
     const size_t share = std::max(window / kWindowShare, excess * window / span + 1);
-    std::vector<Ref> rows(std::min({found, excess, share}));
-    std::nth_element(candidates.begin(), candidates.begin() + rows.size(),
-                     candidates.begin() + found);
-    for (size_t i = 0; i < rows.size(); ++i) rows[i] = candidates[i].second;
+    std::vector<Ref> rows = Lowest(std::min(excess, share), window);
     fruitless = rows.empty() ? fruitless + window : 0;
     Demote(std::move(rows));
   }
+}
+
+// Returns up to `wanted` of the lowest rows in the next window, and some if it has any that may go.
+std::vector<Ref> Tier::Lowest(size_t wanted, size_t window) {
+  const RowStore& hot = keys_.hot;
+  const uint32_t patience = std::min<size_t>(capacity(), INT32_MAX);
+  const size_t first = hand_ < hot.end() ? hand_ : hot.begin();
+  const auto row_at = [&, end = hot.end(), span = hot.end() - hot.begin()](size_t i) -> Ref {
+    return first + i - (first + i < end ? 0 : span);
+  };
+  hand_ = row_at(window);
+
+  // A sample draws a line a little above them, which leaves few to choose among.
+  std::vector<uint64_t> sample;
+  for (size_t i = 0; i < window; i += window / 512 + 1) sample.push_back(Rank(row_at(i), patience));
+  const auto line = sample.begin() + std::min(sample.size() - 1, sample.size() * wanted / window * 5 / 4 + 4);
+  std::nth_element(sample.begin(), line, sample.end());
+  const uint64_t limit = std::min(*line, kStays - 1);
+
+  struct Candidate {
+    uint64_t rank;
+    Ref row;
+  };
+  const Scratch<Candidate> candidates(window);
+  Candidate *const begin = candidates.data(), *end = begin;
+  for (size_t i = 0; i < window; ++i) {
+    *end = {Rank(row_at(i), patience), row_at(i)};
+    end += end->rank <= limit;
+  }
+  std::vector<Ref> rows(std::min<size_t>(wanted, end - begin));
+  std::nth_element(begin, begin + rows.size(), end, [](auto a, auto b) { return a.rank < b.rank; });
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = candidates[i].row;
+  return rows;
 }
 
 // Writes records: fill(i, where its values and slots go) returns the key of record i. Calls
@@ -238,12 +271,8 @@ void Tier::Demote(std::vector<Ref> rows) {
   const size_t changed = std::partition(rows.begin(), rows.end(),
                                         [&](Ref row) { return hot_note(row).copy == kNowhere; }) -
                          rows.begin();
-  const Prefetcher prefetch_values(keys_.codec.bytes()),
-      prefetch_slots(hot.slot_width() * sizeof(float));
   const auto fill = [&](size_t i, char* out) {
-    const Ref coming = rows[std::min(i + kAhead, changed - 1)];
-    prefetch_values(hot.values(coming));
-    prefetch_slots(hot.slots(coming));
+    hot.PrefetchRow(rows[std::min(i + kAhead, changed - 1)]);
     std::memcpy(out, hot.values(rows[i]), keys_.codec.bytes());
     std::memcpy(out + slots_offset(), hot.slots(rows[i]), hot.slot_width() * sizeof(float));
     return hot_note(rows[i]).key;
@@ -272,10 +301,8 @@ void Tier::Compact() {
 
 void Tier::Rewrite(const std::vector<Address>& addresses) {
   const size_t count = addresses.size();
-  std::vector<int64_t> keys(count);
-  std::vector<Ref> refs(count);
-  for (size_t i = 0; i < count; ++i) keys[i] = addresses[i].key;
-  keys_.index.Find(keys.data(), count, refs.data());
+  const std::vector<int64_t> keys = KeysOf(addresses);
+  std::vector<Ref> refs = keys_.index.Find(keys.data(), count);
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count && IsCold(refs[i + kAhead])) Prefetch(&cold_note(refs[i + kAhead]));
     const Ref ref = refs[i];

@@ -87,9 +87,10 @@ class Tier {
   void Stamp(const Ref* refs, size_t count, uint32_t stamp) const;
   void Advance(size_t arrivals) { now_ += 2 * (arrivals + 1); }
 
-  Ref Adopt(const Fetched& fetched, size_t number, Ref from) noexcept;
+  std::vector<Ref> Adopt(const Fetched& fetched, size_t count);
   void MakeRoom(size_t incoming);
   uint64_t Rank(Ref row, uint32_t patience) const;
+  std::vector<Ref> Lowest(size_t wanted, size_t window);
   void Demote(std::vector<Ref> rows);
   template <class Fill, class Written>
   void Write(size_t count, const Fill& fill, const Written& written);

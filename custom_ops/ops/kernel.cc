@@ -79,7 +79,11 @@ tf::Tensor* Output(tf::OpKernelContext* context, int index, const tf::TensorShap
   return tensor;
 }
 
-uint32_t Crc32c(const char* data, size_t size) { return tf::crc32c::Value(data, size); }
+uint32_t Crc32c(const char* data, size_t size) {
+  static const Checksum fastest =
+      FastestChecksum([](const char* data, size_t size) { return tf::crc32c::Value(data, size); });
+  return fastest(data, size);
+}
 
 void Kernel::Compute(tf::OpKernelContext* context) {
   // Pool threads flush denormals. The caller must too, or results would depend on the thread.
