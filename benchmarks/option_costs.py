@@ -1,8 +1,8 @@
 """What admission, eviction and half-size rows add to a step.
 
 A table with the option and one without take the same batches in turns, in one process. `full`
-tables start with every key. `empty` ones start with none, so filters hold keys back and `Capacity`,
-at a quarter of the keys or less, evicts as soon as it is reached.
+tables start with every key. `empty` ones start with none, so that filters hold keys back. A
+`Capacity` is a share of the workload's keys.
 """
 
 import argparse
@@ -20,8 +20,8 @@ OPTIONS = {
     "BloomFilter": lambda rows: {"admission": ev.BloomFilter(3, rows)},
     "StepsToLive": lambda rows: {"eviction": ev.StepsToLive(50, every=100)},
     "L2Threshold": lambda rows: {"eviction": ev.L2Threshold(1e-3, every=100)},
-    "Capacity, lru": lambda rows: {"eviction": ev.Capacity(max(rows // 4, 10_000))},
-    "Capacity, lfu": lambda rows: {"eviction": ev.Capacity(max(rows // 4, 10_000), "lfu")},
+    "Capacity 95%": lambda rows: {"eviction": ev.Capacity(max(rows * 19 // 20, 10_000))},
+    "Capacity 25%": lambda rows: {"eviction": ev.Capacity(max(rows // 4, 10_000), "lfu")},
     "float16": lambda rows: {"row_dtype": "float16"},
 }
 TURN = 10
@@ -56,7 +56,11 @@ def main() -> None:
             plain, ours = time_both(work, OPTIONS[option], inputs)
             changes = (f(ours) / f(plain) - 1 for f in (statistics.mean, statistics.median))
             cells = [f"`{name}`, {'full' if resident else 'empty'}", option]
-            cells += [*(f"{x:+.0%}" for x in changes), f"{max(ours):.0f} ms", f"{max(plain):.0f} ms"]
+            cells += [
+                *(f"{x:+.0%}" for x in changes),
+                f"{max(ours):.0f} ms",
+                f"{max(plain):.0f} ms",
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -9,7 +9,9 @@ import tf_embedvar as ev
 
 def make_layers(work: workloads.Workload, options=lambda rows: {}) -> list[ev.EmbeddingVariable]:
     combiner = "mean" if work.bag > 1 else None
-    layers = [ev.EmbeddingVariable(work.dim, combiner=combiner, **options(rows)) for rows in work.rows]
+    layers = [
+        ev.EmbeddingVariable(work.dim, combiner=combiner, **options(rows)) for rows in work.rows
+    ]
     for layer, rows in zip(layers, work.filled, strict=True):
         for keys in workloads.fill_chunks(rows):
             layer.table.insert(keys, tf.fill([len(keys), work.dim], 0.1))

@@ -61,7 +61,7 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     train, held_out = log.split()
     model = make_model()
-    model.fit(batches(train), verbose=2)
+    model.fit(batches(train), shuffle=False, verbose=2)
     auc = model.evaluate(batches(held_out), verbose=0, return_dict=True)["auc"]
     groups = [layer for layer in model.layers if isinstance(layer, ev.GroupEmbedding)]
     rows = sum(int(layer.table.size()) for group in groups for layer in group.layers)

@@ -6,41 +6,50 @@ namespace embedvar {
 namespace {
 
 constexpr size_t kAhead = 12;
+constexpr int64_t kNotFinite = -1;  // in place of a count
 
 }  // namespace
 
-Arrivals::Arrivals(KeyStore* store, const Gradient& gradient, Ref* refs)
+Arrivals::Arrivals(KeyStore* store, const Gradient& gradient, Ref* refs, Workers workers)
     : store_(*store), gradient_(gradient), refs_(refs) {
   size_t count = 0;
   Vectorized([&] {
-    count = gradient.count -
-            std::count_if(refs, refs + gradient.count, [](Ref ref) { return HasRow(ref); });
+    count = std::count_if(refs, refs + gradient.count, [](Ref ref) { return !HasRow(ref); });
   });
   if (count == 0) return;
-  const Scratch<uint32_t> positions(count + 1);
-  for (size_t i = 0, found = 0; found < count; ++i) {
-    positions[found] = i;
+  const Scratch<Arrival> all(count);
+  for (uint32_t i = 0, found = 0; found < count; ++i) {
+    all[found] = {i, refs[i], 0};
     found += !HasRow(refs[i]);
   }
+  workers.ForRanges(count, store->codec.width() + Workers::kKeyCost, [&](size_t begin, size_t end) {
+    Vectorized([&] { ReadCounts(&all[begin], end - begin); });
+  });
+
+  const int64_t min_count = store->options.admission.min_count;
   admitted_.reserve(count);
-  if (store->options.admission.min_count > 1) waiting_.reserve(count);
-  Vectorized([&] { Decide(positions.data(), count); });
+  if (min_count > 1) waiting_.reserve(count);
+  for (size_t k = 0; k < count; ++k) {
+    if (all[k].count == kNotFinite) continue;
+    const bool admit = all[k].count + gradient.occurrences[all[k].position] >= min_count;
+    (admit ? admitted_ : waiting_).push_back(all[k]);
+  }
 }
 
-void Arrivals::Decide(const uint32_t* positions, size_t count) {
+void Arrivals::ReadCounts(Arrival* arrivals, size_t count) const {
   const Columns columns{store_.codec.width()};
   const Bloom* bloom = store_.bloom ? &*store_.bloom : nullptr;
-  const int64_t min_count = store_.options.admission.min_count;
   for (size_t k = 0; k < count; ++k) {
-    const uint32_t i = positions[k], coming = positions[std::min(k + kAhead, count - 1)];
-    if (bloom) bloom->Prefetch(gradient_.keys[coming]);
-    Prefetch(&store_.waiting.usage(std::max(refs_[coming], kWaitingBase)));
-    Arrival arrival{i, std::exchange(refs_[i], kAbsent), 0};
-    if (!columns.AllFinite(gradient_.values + i * columns.width)) continue;
+    const Arrival& coming = arrivals[std::min(k + kAhead, count - 1)];
+    if (bloom) bloom->Prefetch(KeyOf(coming));
+    Prefetch(&store_.waiting.usage(std::max(coming.ref, kWaitingBase)));
+    Arrival& arrival = arrivals[k];
+    refs_[arrival.position] = kAbsent;
     if (bloom) arrival.count = bloom->Estimate(KeyOf(arrival));
     if (arrival.ref != kAbsent) arrival.count = store_.waiting.usage(arrival.ref).frequency();
-    (arrival.count + gradient_.occurrences[i] >= min_count ? admitted_ : waiting_)
-        .push_back(arrival);
+    if (!columns.AllFinite(gradient_.values + arrival.position * columns.width)) {
+      arrival.count = kNotFinite;
+    }
   }
 }
 
@@ -66,8 +75,9 @@ void Arrivals::Reserve(const std::vector<Slot>& slots) {
 
 void Arrivals::CountWaiting(int64_t clock) noexcept {
   if (store_.bloom) {
-    for (const Arrival& arrival : waiting_) {
-      store_.bloom->Add(KeyOf(arrival), gradient_.occurrences[arrival.position]);
+    for (size_t k = 0; k < waiting_.size(); ++k) {
+      store_.bloom->Prefetch(KeyOf(waiting_[std::min(k + kAhead, waiting_.size() - 1)]));
+      store_.bloom->Add(KeyOf(waiting_[k]), gradient_.occurrences[waiting_[k].position]);
     }
     return;
   }

@@ -13,7 +13,7 @@ class Arrivals {
  public:
   // Decides, from the counts before this step, and changes nothing in the table. Sets the reference
   // of every key without a row to kAbsent.
-  Arrivals(KeyStore* store, const Gradient& gradient, Ref* refs);
+  Arrivals(KeyStore* store, const Gradient& gradient, Ref* refs, Workers workers);
 
   size_t admitted() const { return admitted_.size(); }
   // After this, Commit cannot fail.
@@ -29,7 +29,7 @@ class Arrivals {
   };
 
   int64_t KeyOf(const Arrival& arrival) const { return gradient_.keys[arrival.position]; }
-  void Decide(const uint32_t* positions, size_t count);
+  void ReadCounts(Arrival* arrivals, size_t count) const;
   void CountWaiting(int64_t clock) noexcept;
   void FillRows(const Origin& origin, size_t begin, size_t end) const noexcept;
 

@@ -1,12 +1,16 @@
 #include "core/eviction.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <vector>
 
 #include "core/tier.h"
 
 namespace embedvar {
 namespace {
+
+constexpr size_t kEntryCost = 4;
 
 using Stores = std::initializer_list<RowStore*>;
 
@@ -21,23 +25,32 @@ class Marks {
     words_.resize(words(keys.hot) + words(keys.cold) + words(keys.waiting));
   }
 
-  // Marks those of a store's entries that pass the test.
+  // Marks those of a store's entries that pass the test, which costs about `cost` for each.
   template <class Test>
-  void Add(const RowStore& store, const Test& test) {
-    const Ref base = store.begin() - 1, end = store.end();
-    uint64_t* word = &words_[Bit(base) / 64];
-    for (size_t first = base; first < end; first += 64) {
-      uint64_t bits = 0;
-      for (size_t ref = first + (first == base); ref < std::min<size_t>(first + 64, end); ++ref) {
-        Usage& usage = store.usage(ref);
-        bits |= uint64_t{!usage.vacant() && test(ref, usage)} << ref % 64;
+  void Add(const RowStore& store, const Test& test, Workers workers, size_t cost = kEntryCost) {
+    const size_t base = store.begin() - 1, end = store.end();
+    uint64_t* const words = &words_[Bit(base) / 64];
+    workers.ForRanges((end - base + 63) / 64, 64 * cost, [&](size_t first, size_t last) {
+      Test own = test;
+      for (size_t word = first; word < last; ++word) {
+        uint64_t bits = 0;
+        const size_t start = base + 64 * word, stop = std::min(start + 64, end);
+        for (size_t ref = start + (word == 0); ref < stop; ++ref) {
+          Usage& usage = store.usage(ref);
+          bits |= uint64_t{!usage.vacant() && own(ref, usage)} << ref % 64;
+        }
+        words[word] = bits;
       }
-      count_ += __builtin_popcountll(bits);
-      *word++ = bits;
-    }
+    });
   }
 
-  size_t count() const { return count_; }
+  size_t count() const {
+    size_t count = 0;
+    Vectorized([&] {
+      for (const uint64_t word : words_) count += __builtin_popcountll(word);
+    });
+    return count;
+  }
   bool operator()(Ref ref) const { return words_[Bit(ref) / 64] >> ref % 64 & 1; }
 
  private:
@@ -45,22 +58,45 @@ class Marks {
 
   Ref shifts_[4] = {};
   std::vector<uint64_t> words_;
-  size_t count_ = 0;
 };
 
 size_t Evict(KeyStore* keys, const std::vector<int64_t>& victims) {
+  if (victims.empty()) return 0;
   const size_t before = keys->row_count();
   keys->Erase(victims.data(), victims.size());
   keys->Shrink();
   return before - keys->row_count();
 }
 
-size_t EvictMarked(KeyStore* keys, const Marks& marks) {
-  if (marks.count() == 0) return 0;
-  std::vector<int64_t> victims;
-  victims.reserve(marks.count());
-  keys->index.ForEachIf(marks, [&](int64_t key, Ref) { victims.push_back(key); });
-  return Evict(keys, victims);
+// Returns make(key, ref) for every marked entry, in no useful order.
+template <class Item, class Make>
+std::vector<Item> Collect(KeyStore* keys, const Marks& marks, const Make& make, Workers workers) {
+  std::vector<Item> items(marks.count());
+  if (items.empty()) return items;
+  std::atomic<size_t> taken = 0;
+  const size_t parts = workers.For(keys->index.size() * kEntryCost).threads();
+  workers.ForEach(parts, [&](size_t part) {
+    std::array<std::pair<int64_t, Ref>, 64> found;
+    size_t count = 0;
+    const auto flush = [&] {
+      Item* out = &items[0] + taken.fetch_add(count);
+      for (size_t i = 0; i < count; ++i) out[i] = make(found[i].first, found[i].second);
+      count = 0;
+    };
+    const auto note = [&](int64_t key, Ref ref) {
+      Prefetch(&keys->usage(ref));
+      found[count++] = {key, ref};
+      if (count == found.size()) flush();
+    };
+    keys->index.ForEachIf(marks, note, part, parts);
+    flush();
+  });
+  return items;
+}
+
+size_t EvictMarked(KeyStore* keys, const Marks& marks, Workers workers) {
+  return Evict(keys, Collect<int64_t>(
+                         keys, marks, [](int64_t key, Ref) { return key; }, workers));
 }
 
 // The lowest goes first, and ties go by key.
@@ -78,7 +114,8 @@ struct Ranking {
 };
 
 // Marks at least the `wanted` lowest, and few others. A sample tells where to draw the line.
-Marks MarkLowest(const KeyStore& keys, Stores stores, size_t size, size_t wanted, Ranking rank) {
+Marks MarkLowest(const KeyStore& keys, Stores stores, size_t size, size_t wanted, Ranking rank,
+                 Workers workers) {
   const size_t stride = size / 4096 + 1;
   std::vector<Rank> sample;
   for (const RowStore* store : stores) {
@@ -91,23 +128,22 @@ Marks MarkLowest(const KeyStore& keys, Stores stores, size_t size, size_t wanted
     const Rank limit = line < sample.size() ? sample[line] : ~Rank{0};
     Marks marks(keys);
     for (const RowStore* store : stores) {
-      marks.Add(*store, [&](Ref, Usage usage) { return rank(usage) <= limit; });
+      marks.Add(
+          *store, [&](Ref, Usage usage) { return rank(usage) <= limit; }, workers);
     }
     if (marks.count() >= wanted) return marks;
   }
 }
 
-size_t EvictBeyond(KeyStore* keys, Stores stores, size_t limit, Ranking rank) {
+size_t EvictBeyond(KeyStore* keys, Stores stores, size_t limit, Ranking rank, Workers workers) {
   size_t size = 0;
   for (const RowStore* store : stores) size += store->size();
   if (size <= limit) return 0;
   const size_t excess = size - limit, wanted = excess + limit / 100 * 3 + limit % 100 * 3 / 100;
-  const Marks marks = MarkLowest(*keys, stores, size, wanted, rank);
+  const Marks marks = MarkLowest(*keys, stores, size, wanted, rank, workers);
 
-  std::vector<std::pair<Rank, int64_t>> candidates;
-  candidates.reserve(marks.count());
-  keys->index.ForEachIf(marks, [&](int64_t key, Ref ref) { candidates.push_back({ref, key}); });
-  for (auto& candidate : candidates) candidate.first = rank(keys->usage(candidate.first));
+  const auto ranked = [&](int64_t key, Ref ref) { return std::pair(rank(keys->usage(ref)), key); };
+  auto candidates = Collect<std::pair<Rank, int64_t>>(keys, marks, ranked, workers);
   std::nth_element(candidates.begin(), candidates.begin() + wanted, candidates.end());
   std::vector<int64_t> victims(wanted);
   for (size_t i = 0; i < wanted; ++i) victims[i] = candidates[i].second;
@@ -116,31 +152,37 @@ size_t EvictBeyond(KeyStore* keys, Stores stores, size_t limit, Ranking rank) {
 
 }  // namespace
 
-size_t EvictStale(KeyStore* keys, int64_t clock) {
+size_t EvictStale(KeyStore* keys, int64_t clock, Workers workers) {
   const int64_t oldest = clock - keys->options.eviction.steps_to_live;
   Marks marks(*keys);
   for (const RowStore* store : {&keys->hot, &keys->cold, &keys->waiting}) {
-    marks.Add(*store, [&](Ref, Usage& usage) {
-      if (usage.version() == kNeverTrained) usage.Count(0, clock);
-      return usage.version() < oldest;
-    });
+    marks.Add(
+        *store,
+        [&](Ref, Usage& usage) {
+          if (usage.version() == kNeverTrained) usage.Count(0, clock);
+          return usage.version() < oldest;
+        },
+        workers);
   }
-  return EvictMarked(keys, marks);
+  return EvictMarked(keys, marks, workers);
 }
 
-size_t EvictWeak(KeyStore* keys) {
-  const Scratch<float> values(keys->codec.width());
+size_t EvictWeak(KeyStore* keys, Workers workers) {
+  const auto is_weak = [keys, values = std::vector<float>(keys->codec.width())](
+                           Ref row, Usage) mutable { return keys->IsWeak(row, values.data()); };
   Marks marks(*keys);
-  marks.Add(keys->hot, [&](Ref row, Usage) { return keys->IsWeak(row, values.data()); });
-  marks.Add(keys->cold, [&](Ref ref, Usage) { return keys->cold.note<Tier::ColdNote>(ref).weak; });
-  return EvictMarked(keys, marks);
+  marks.Add(keys->hot, is_weak, workers, kEntryCost + keys->codec.width());
+  marks.Add(
+      keys->cold, [&](Ref ref, Usage) { return keys->cold.note<Tier::ColdNote>(ref).weak; },
+      workers);
+  return EvictMarked(keys, marks, workers);
 }
 
-size_t EvictExcess(KeyStore* keys, int64_t clock) {
+size_t EvictExcess(KeyStore* keys, int64_t clock, Workers workers) {
   const Eviction& rules = keys->options.eviction;
   const Ranking rank{rules.policy, clock - 1};
-  EvictBeyond(keys, {&keys->waiting}, 4 * rules.max_rows, rank);
-  return EvictBeyond(keys, {&keys->hot, &keys->cold}, rules.max_rows, rank);
+  EvictBeyond(keys, {&keys->waiting}, 4 * rules.max_rows, rank, workers);
+  return EvictBeyond(keys, {&keys->hot, &keys->cold}, rules.max_rows, rank, workers);
 }
 
 }  // namespace embedvar

@@ -69,14 +69,13 @@ class Index {
   uint64_t Scan(uint64_t first, uint64_t last, size_t limit, std::vector<int64_t>* keys) const;
 
   // Calls visit(key, ref) for every entry whose reference passes the test, which kAbsent must fail.
-  // It may change the reference.
+  // It may change the reference. Threads can divide the entries as `part` of `parts`.
   template <class Test, class Visit>
-  void ForEachIf(const Test& test, const Visit& visit) {
-    for (Shard& shard : shards_) {
-      shard.ForEachPlace([&](int64_t key, Ref& ref) {
-        if (test(ref)) visit(key, ref);
-      });
-    }
+  void ForEachIf(const Test& test, const Visit& visit, size_t part = 0, size_t parts = 1) {
+    const auto select = [&](int64_t key, Ref& ref) {
+      if (test(ref)) visit(key, ref);
+    };
+    for (Shard& shard : shards_) shard.ForEachPlace(select, part, parts);
   }
 
  private:
@@ -112,8 +111,9 @@ class Index {
     }
     // Vacancies too, which saves a branch that cannot be predicted.
     template <class Visit>
-    void ForEachPlace(const Visit& visit) const {
-      for (Group *group = memory.as<Group>(), *end = group + group_count; group != end; ++group) {
+    void ForEachPlace(const Visit& visit, size_t part = 0, size_t parts = 1) const {
+      Group* const end = memory.as<Group>() + group_count * (part + 1) / parts;
+      for (Group* group = memory.as<Group>() + group_count * part / parts; group != end; ++group) {
         for (int i = 0; i < kGroupSize; ++i) visit(group->keys[i], group->refs[i]);
       }
     }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kPromotionCost = 16 * Workers::kKeyCost;
 
-struct Task {
+struct Piece {
   size_t feature, first_bag, last_bag;
 };
 
@@ -25,11 +25,14 @@ void Pool(const Feature& feature, const Bags& bags, const float* const* rows, si
     const Columns columns{width};
     const Prefetcher prefetch(width * sizeof(float));
     const size_t ahead = Lookahead(width * sizeof(float)), count = bags.count();
+    const bool scattered =
+        out.stride > width && width <= 32;  // too short for the processor to follow
     const bool clipped = feature.max_norm > 0;
     for (size_t i = 0; i < ahead; ++i) prefetch(rows[i]);
     if (bags.plain() && !clipped) {
       for (size_t i = 0; i < count; ++i) {
         prefetch(rows[i + ahead]);
+        if (scattered && i + ahead < count) prefetch(out[i + ahead]);
         columns.Copy(rows[i], out[i]);
       }
       return;
@@ -49,51 +52,55 @@ void Pool(const Feature& feature, const Bags& bags, const float* const* rows, si
   });
 }
 
+Table::ColdRows LookUpPiece(const Table& table, const Feature& feature, const LookupOutput& output,
+                            size_t first, size_t last) {
+  const size_t width = table.width();
+  const Bags bags(feature, first, last);
+  Table::Reader reader(table, bags.keys(), bags.key_count());
+  Pool(feature, bags, reader.rows(), width, {output.vectors[first], output.vectors.stride});
+  if (output.rows && feature.padding) {
+    std::fill(output.rows + feature.FirstPosition(first) * width,
+              output.rows + feature.FirstPosition(last) * width, 0.0f);
+  }
+  for (size_t i = 0; output.rows && i < bags.key_count(); ++i) {
+    std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
+  }
+  return reader.TakeColdRows();
+}
+
 }  // namespace
 
 void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
             const std::vector<LookupOutput>& outputs, Workers workers) {
-  std::vector<Task> tasks;
+  std::vector<Piece> pieces;
   size_t total_cost = 0;
   for (size_t f = 0; f < features.size(); ++f) {
     const size_t bags = features[f].bag_count;
     const size_t cost = CostOf(features[f], tables[features[f].table]->width());
-    const size_t pieces = std::min(bags, cost / Workers::kTaskCost + 1);
-    for (size_t k = 0; k < pieces; ++k)
-      tasks.push_back({f, bags * k / pieces, bags * (k + 1) / pieces});
+    const size_t cuts = std::min(bags, cost / Workers::kTaskCost + 1);
+    for (size_t k = 0; k < cuts; ++k) pieces.push_back({f, bags * k / cuts, bags * (k + 1) / cuts});
     total_cost += cost;
   }
   const bool tiered = std::any_of(tables.begin(), tables.end(), std::mem_fn(&Table::tiered));
-  std::vector<Table::ColdRows> cold(tiered ? tasks.size() : 0);
-  workers.For(total_cost).ForEach(tasks.size(), [&](size_t t) {
-    const auto [f, first, last] = tasks[t];
-    const Table& table = *tables[features[f].table];
-    const size_t width = table.width();
-    const LookupOutput& output = outputs[f];
-    const Bags bags(features[f], first, last);
-    auto reader =
-        About(table.name(), [&] { return Table::Reader(table, bags.keys(), bags.key_count()); });
-    Pool(features[f], bags, reader.rows(), width,
-         {output.vectors[tasks[t].first_bag], output.vectors.stride});
-    if (tiered) cold[t] = reader.TakeColdRows();
-    if (!output.rows) return;
-    if (features[f].padding) {
-      std::fill(output.rows + features[f].FirstPosition(first) * width,
-                output.rows + features[f].FirstPosition(last) * width, 0.0f);
-    }
-    for (size_t i = 0; i < bags.key_count(); ++i) {
-      std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
-    }
+  std::vector<Table::ColdRows> cold(tiered ? pieces.size() : 0);
+  workers.For(total_cost).ForEach(pieces.size(), [&](size_t p) {
+    const Piece& piece = pieces[p];
+    const Feature& feature = features[piece.feature];
+    const Table& table = *tables[feature.table];
+    Table::ColdRows rows = About(table.name(), [&] {
+      return LookUpPiece(table, feature, outputs[piece.feature], piece.first_bag, piece.last_bag);
+    });
+    if (tiered) cold[p] = std::move(rows);
   });
   if (!tiered) return;
 
   // Only now, since moving rows in waits for all of a table's readers.
   std::vector<std::vector<const Table::ColdRows*>> by_table(tables.size());
   std::vector<size_t> costs(tables.size());
-  for (size_t t = 0; t < tasks.size(); ++t) {
-    const size_t table = features[tasks[t].feature].table;
-    by_table[table].push_back(&cold[t]);
-    costs[table] += cold[t].rows.count() * (tables[table]->width() + kPromotionCost);
+  for (size_t p = 0; p < pieces.size(); ++p) {
+    const size_t table = features[pieces[p].feature].table;
+    by_table[table].push_back(&cold[p]);
+    costs[table] += cold[p].rows.count() * (tables[table]->width() + kPromotionCost);
   }
   workers.ForEachByCost(costs, [&](size_t table, Workers) {
     for (const Table::ColdRows* rows : by_table[table]) tables[table]->Offer(*rows);
@@ -103,7 +110,8 @@ void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>&
 void BringRows(const Table& table, const int64_t* keys, size_t count) {
   const size_t most = Workers::kTaskCost / (table.width() + Workers::kKeyCost) + 1;
   for (size_t done = 0; table.tiered() && done < count; done += most) {
-    const auto cold = Table::Reader(table, keys + done, std::min(most, count - done)).TakeColdRows();
+    const auto cold =
+        Table::Reader(table, keys + done, std::min(most, count - done)).TakeColdRows();
     table.Offer(cold);
   }
 }

@@ -5,10 +5,7 @@
 namespace embedvar {
 
 Table::Reader::Reader(const Table& table, const int64_t* keys, size_t count)
-    : table_(table),
-      lock_(table.LockToRead()),
-      store_(*table.keys_),
-      rows_(count + kPadding) {
+    : table_(table), lock_(table.LockToRead()), store_(*table.keys_), rows_(count + kPadding) {
   const Scratch<Ref> refs(count);
   store_.index.Find(keys, count, refs.data());
   std::fill_n(rows_.data() + count, kPadding, nullptr);

@@ -37,9 +37,10 @@ void* Symbol(const char* name) {
   return symbol;
 }
 
-#define EV_ROCKS(Result, name, ...)                                                        \
-  Result (*name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(Symbol("rocksdb" \
-                                                                                 "_" #name))
+#define EV_ROCKS(Result, name, ...)                              \
+  Result (*name)(__VA_ARGS__) =                                  \
+      reinterpret_cast<Result (*)(__VA_ARGS__)>(Symbol("rocksdb" \
+                                                       "_" #name))
 
 struct Library {
   EV_ROCKS(void*, options_create, void);

@@ -86,8 +86,9 @@ struct Columns {
   }
 };
 
+// Into the second-level cache, which can await more lines than the first.
 inline void Prefetch(const void* address) {
-  __builtin_prefetch(address);
+  __builtin_prefetch(address, 0, 2);
   asm volatile("");  // or else GCC drops calls of functions that do nothing but prefetch
 }
 
@@ -111,7 +112,7 @@ class Prefetcher {
 
 // How many keys ahead to prefetch, so that about the same number of lines is on its way.
 inline size_t Lookahead(size_t row_bytes) {
-  return std::clamp<size_t>(3072 / std::max<size_t>(row_bytes, 1), 4, 24);
+  return std::clamp<size_t>(8192 / std::max<size_t>(row_bytes, 1), 4, 32);
 }
 
 }  // namespace embedvar

@@ -140,24 +140,24 @@ size_t Table::Evict() {
   const Eviction& rules = options_.eviction;
   const int64_t before = evicted_keys_;
   due_ = {rules.age_every > 0, rules.l2_every > 0, rules.max_rows > 0};
-  Sweep();
+  Sweep({});
   TidyQuietly();
   return evicted_keys_ - before;
 }
 
-void Table::Sweep() {
-  if (due_.stale) evicted_keys_ += EvictStale(keys_.get(), progress_.clock);
+void Table::Sweep(Workers workers) {
+  if (due_.stale) evicted_keys_ += EvictStale(keys_.get(), progress_.clock, workers);
   due_.stale = false;
-  if (due_.weak) evicted_keys_ += EvictWeak(keys_.get());
+  if (due_.weak) evicted_keys_ += EvictWeak(keys_.get(), workers);
   due_.weak = false;
-  if (due_.excess) evicted_keys_ += EvictExcess(keys_.get(), progress_.clock);
+  if (due_.excess) evicted_keys_ += EvictExcess(keys_.get(), progress_.clock, workers);
   due_.excess = false;
 }
 
 // For after a change that has succeeded. What fails here is done again before the next step, which
 // reports it and changes nothing.
-void Table::TidyQuietly() noexcept try {
-  Sweep();
+void Table::TidyQuietly(Workers workers) noexcept try {
+  Sweep(workers);
   if (keys_->tier) keys_->tier->Tidy();
 } catch (const std::exception&) {
 }

@@ -25,6 +25,7 @@
 #include "core/rows.h"
 #include "core/shared_mutex.h"
 #include "core/tier.h"
+#include "core/workers.h"
 
 namespace embedvar {
 
@@ -93,8 +94,8 @@ class Table {
   void CommitSlots(NewSlots slots) noexcept;
   void Reserve(const int64_t* keys, const Ref* refs, size_t count, size_t rows);
   void WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progress progress);
-  void Sweep();
-  void TidyQuietly() noexcept;
+  void Sweep(Workers workers);
+  void TidyQuietly(Workers workers = {}) noexcept;
 
   const std::string name_;
   const Options options_;

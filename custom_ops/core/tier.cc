@@ -55,7 +55,9 @@ std::vector<Tier::Layout> Tier::PrepareSlots(const SlotMap& map,
 }
 
 void Tier::Stamp(const Ref* refs, size_t count, uint32_t stamp) const {
-  const auto touched = [&](size_t i) { return &hot_note(IsHot(refs[i]) ? refs[i] : kAbsent).touched; };
+  const auto touched = [&](size_t i) {
+    return &hot_note(IsHot(refs[i]) ? refs[i] : kAbsent).touched;
+  };
   for (size_t i = 0; i < count; ++i) {
     Prefetch(touched(std::min(i + 2 * kAhead, count - 1)));
     __atomic_store_n(touched(i), stamp, __ATOMIC_RELAXED);
@@ -187,7 +189,8 @@ inline uint64_t Tier::Rank(Ref row, uint32_t patience) const {
   const Usage usage = keys_.hot.usage(row);
   const uint64_t frequency = std::min<int64_t>(usage.frequency(), INT32_MAX);
   const uint64_t stays = usage.vacant() | (age == 0);
-  return stays * kStays | awaited << 63 | (settings_.policy == Policy::kLfu ? frequency << 32 : 0) | ~age;
+  return stays * kStays | awaited << 63 | (settings_.policy == Policy::kLfu ? frequency << 32 : 0) |
+         ~age;
 }
 
 // Leaves the rows that were touched at `now_`.
@@ -220,7 +223,8 @@ std::vector<Ref> Tier::Lowest(size_t wanted, size_t window) {
   // A sample draws a line a little above them, which leaves few to choose among.
   std::vector<uint64_t> sample;
   for (size_t i = 0; i < window; i += window / 512 + 1) sample.push_back(Rank(row_at(i), patience));
-  const auto line = sample.begin() + std::min(sample.size() - 1, sample.size() * wanted / window * 5 / 4 + 4);
+  const auto line =
+      sample.begin() + std::min(sample.size() - 1, sample.size() * wanted / window * 5 / 4 + 4);
   std::nth_element(sample.begin(), line, sample.end());
   const uint64_t limit = std::min(*line, kStays - 1);
 

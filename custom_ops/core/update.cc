@@ -34,7 +34,7 @@ void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
   const size_t width = table_.width();
   gradient_ = merged_.emplace(step_.packets, step_.packet_rows, width, workers).gradient();
   PlanProgress(optimizer);
-  table_.Sweep();  // if the last step's failed
+  table_.Sweep(workers);  // if the last step's failed
 
   const size_t count = gradient_.count;
   const bool adjust = step_.scale != 1 || step_.clip_value > 0;
@@ -48,7 +48,7 @@ void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
                  step_.clip_value, adjusted_.data() + begin * width);
   });
   if (adjust) gradient_.values = adjusted_.data();
-  PlanRows();
+  PlanRows(workers);
 }
 
 void Table::Update::PlanProgress(const Optimizer& optimizer) {
@@ -71,8 +71,8 @@ void Table::Update::PlanProgress(const Optimizer& optimizer) {
   decay_ = step_.weight_decay * optimizer.learning_rate;
 }
 
-void Table::Update::PlanRows() {
-  Arrivals& arrivals = arrivals_.emplace(&store_, gradient_, refs_.data());
+void Table::Update::PlanRows(Workers workers) {
+  Arrivals& arrivals = arrivals_.emplace(&store_, gradient_, refs_.data(), workers);
   if (store_.tier)
     store_.tier->Bring(gradient_.keys, refs_.data(), gradient_.count, arrivals.admitted());
   arrivals.Reserve(progress_.slots);
@@ -168,7 +168,7 @@ void Table::Update::Commit(Workers workers) noexcept {
   const auto is_due = [&](int64_t every) { return every > 0 && clock % every == 0; };
   if (store_.bloom && is_due(rules.steps_to_live)) store_.bloom->Halve();
   table_.due_ = {is_due(rules.age_every), is_due(rules.l2_every), rules.max_rows > 0};
-  table_.TidyQuietly();
+  table_.TidyQuietly(workers);
 }
 
 void ApplyStep(const Optimizer& optimizer, std::vector<TableStep>* steps, Workers workers) {

@@ -39,7 +39,7 @@ class Table::Update {
 
  private:
   void PlanProgress(const Optimizer& optimizer);
-  void PlanRows();
+  void PlanRows(Workers workers);
   size_t Train(size_t begin, size_t end) const;
   template <class Formula>
   size_t Train(Formula formula, float* values, const Ref* rows, size_t begin, size_t end) const;

@@ -5,7 +5,6 @@
 #include "core/lookup.h"
 #include "ops/kernel.h"
 
-
 namespace embedvar {
 namespace {
 
@@ -230,9 +229,9 @@ class EvictKernel : public TableKernel {
 };
 EV_REGISTER_KERNEL("EmbedVarEvict", EvictKernel);
 
-// A hint for input pipelines, which cannot be saved if an op of theirs is stateful. This one changes
-// no contents, and hides the handle's type so as not to count as stateful. It then needs an output
-// that is used, and so hands one tensor through.
+// A hint for input pipelines, which cannot be saved if an op of theirs is stateful. This one
+// changes no contents, and hides the handle's type so as not to count as stateful. It then needs an
+// output that is used, and so hands one tensor through.
 REGISTER_OP("EmbedVarBringRows")
     .Input("table: Handle")
     .Input("keys: int64")

@@ -1,5 +1,7 @@
 #include "tests/support.h"
 
+#include <unistd.h>
+
 #include <tuple>
 
 #include "core/gradient.h"
@@ -61,6 +63,16 @@ Origin RandomOrigin(size_t width, uint64_t seed) {
   Random random(seed);
   for (float& value : origin.sample) value = std::uniform_real_distribution<float>(-1, 1)(random);
   return origin;
+}
+
+TempFolder::TempFolder() : path(::testing::TempDir() + "embedvar-XXXXXX") {
+  EXPECT_NE(mkdtemp(path.data()), nullptr);
+}
+
+TempFolder::~TempFolder() { EXPECT_EQ(rmdir(path.c_str()), 0) << path; }
+
+Storage Tiered(const TempFolder& folder, size_t dram_bytes) {
+  return {folder.path, "", dram_bytes, Policy::kLfu, false, PlainChecksum};
 }
 
 Optimizer Adagrad(float rate) {

@@ -39,6 +39,13 @@ Keys HostileKeys(size_t count);
 Keys Draw(const Keys& pool, size_t count, Random* random);
 
 Origin RandomOrigin(size_t width, uint64_t seed = 1);
+// A fresh folder, which must be empty again when this object goes.
+struct TempFolder {
+  TempFolder();
+  ~TempFolder();
+  std::string path;
+};
+Storage Tiered(const TempFolder& folder, size_t dram_bytes);
 Optimizer Adagrad(float rate = 0.5f);
 uint32_t PlainChecksum(const char* data, size_t size);
 

@@ -68,11 +68,25 @@ Floats RandomFloats(size_t count, Random* random) {
   return values;
 }
 
-TEST(TableTest, EqualsAPlainMapUnderRandomOperations) {
+// Runs each test in memory, with few rows in memory, and with those mapped from a file.
+class TableTest : public ::testing::TestWithParam<int> {
+ protected:
+  Options MakeOptions(size_t dram_bytes = 5000) const {
+    Options options;
+    if (GetParam() > 0) options.storage = Tiered(folder_, dram_bytes);
+    if (GetParam() > 1) options.storage.mmap_path = folder_.path;
+    return options;
+  }
+
+  TempFolder folder_;
+};
+INSTANTIATE_TEST_SUITE_P(Storages, TableTest, ::testing::Range(0, 3));
+
+TEST_P(TableTest, EqualsAPlainMapUnderRandomOperations) {
   for (size_t width : {1, 7, 16, 20, 67}) {
     Random random(width);
     const Keys pool = HostileKeys(900);
-    Table table("table", RandomOrigin(width));
+    Table table("table", RandomOrigin(width), MakeOptions());
     PlainTable plain(RandomOrigin(width));
     Train(&table, {}, {});
     plain.Train({}, {});
@@ -102,25 +116,31 @@ TEST(TableTest, EqualsAPlainMapUnderRandomOperations) {
   }
 }
 
-TEST(TableTest, TheNumberOfThreadsChangesNoBit) {
+TEST_P(TableTest, TheNumberOfThreadsChangesNoBit) {
   std::vector<Contents> results;
   for (size_t count : {1, 2, 7}) {
     Threads threads;
     const Workers workers(&threads, count);
     Random random(1);
-    Table table("table", RandomOrigin(24));
-    for (int step = 0; step < 3; ++step) {
-      const Keys keys = Draw(HostileKeys(9000), 30'000, &random);
+    Options options = MakeOptions(count << 20);
+    options.row_type = RowType::kFloat16;
+    options.admission = {2, 0.5f, GetParam() == 1 ? 1u : 0u, 1};
+    options.eviction = {3, 2, 2.5f, 3, 40'000, Policy::kLfu};
+    Table table("table", RandomOrigin(24), options);
+    for (int step = 0; step < 6; ++step) {
+      const Keys keys = Draw(HostileKeys(200'000), 80'000, &random);
       Train(&table, keys, Read(table, keys, workers), Adagrad(), workers);
     }
     results.push_back(ContentsOf(table));
+    EXPECT_GT(table.size(), 38'000u);
+    EXPECT_LE(table.size(), 40'000u);
   }
   EXPECT_TRUE(results[0] == results[1] && results[0] == results[2]);
 }
 
-TEST(TableTest, ConcurrentStepsLoseNoUpdateAndReadersSeeWholeRows) {
+TEST_P(TableTest, ConcurrentStepsLoseNoUpdateAndReadersSeeWholeRows) {
   constexpr size_t kWidth = 40, kTrainers = 3, kSteps = 60;
-  Table table("table", {kWidth, 0, true, Floats(kWidth)});
+  Table table("table", {kWidth, 0, true, Floats(kWidth)}, MakeOptions());
   const Optimizer sgd{"SGD", 1, {{"momentum", 0}}, 1, 0};
   const Keys shared = HostileKeys(50);
   std::atomic<size_t> running = kTrainers;
