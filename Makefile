@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS := $(shell nproc)
 NATIVE := CMakeLists.txt $(wildcard custom_ops/core/* custom_ops/ops/*)
 
-.PHONY: install demo test test-python test-cpp test-install sanitize lint bench clean
+.PHONY: install demo test test-python test-cpp test-install test-kills sanitize lint bench clean
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,10 @@ test: test-cpp test-python
 test-python: install
 	scripts/system-packages librocksdb-dev
 	$(BIN)/pytest
+
+# Kills a process that saves a hundred times, where `make test` does it a few times.
+test-kills: install
+	EV_TEST_KILLS=100 $(BIN)/pytest tests/checkpoint/test_kills.py
 
 # $(1) names the build, and $(2) has its CMake options.
 define run_cpp_tests

@@ -117,16 +117,23 @@ def run(suite: Suite, rounds: int, without: Sequence[str]) -> None:
         print(f"| {case.label} | {cells} | {ratio:.2f} |", flush=True)
 
 
+def run_saving() -> None:
+    for system in ("tfra", "ours"):
+        script = Path(__file__).with_name("run_saving.py")
+        subprocess.run([python_for(system), script], stderr=subprocess.DEVNULL, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["steps"], help=f"of {', '.join(SUITES)}")
+    names = [*SUITES, "saving"]
+    parser.add_argument("suites", nargs="*", default=["steps"], help=f"of {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", action="append", default=[], choices=PEERS)
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
-        parser.error(f"no suite is called {unknown.pop()}. Choose from {', '.join(SUITES)}.")
+    if unknown := set(args.suites) - set(names):
+        parser.error(f"no suite is called {unknown.pop()}. Choose from {', '.join(names)}.")
     for name in args.suites:
-        run(SUITES[name], args.rounds, args.without)
+        run_saving() if name == "saving" else run(SUITES[name], args.rounds, args.without)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import mmap
+import re
 import subprocess
 import sys
 import textwrap
@@ -116,3 +117,23 @@ def run_python(code, *arguments):
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def peak_beyond(work):
+    """Returns by how many bytes `work` raised resident memory, at its highest."""
+    start = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")
+    work()
+    return (
+        int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 - start
+    )
+
+
+def files_of(prefix):
+    """Returns a checkpoint's shards in order, and then its index."""
+    prefix = Path(prefix)
+    return sorted(path for path in prefix.parent.iterdir() if path.stem == prefix.name)
+
+
+def size_of(prefix):
+    return sum(path.stat().st_size for path in files_of(prefix))

@@ -162,6 +162,51 @@ def test_get_weights_is_a_copy_that_set_weights_restores():
         _ = model.get_weights()[0] / 2
 
 
+def test_callbacks_that_save_and_restore(tmp_path):
+    def make():
+        keras.utils.set_random_seed(1)
+        with ev.storage_scope(ev.Storage(300, tmp_path / "ssd")):
+            return click_model(ev.optimizers.Adam(0.1), admission=ev.CounterFilter(5))
+
+    def interrupt(epoch, logs):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    model, resumed, stopped = make(), make(), make()
+    each_epoch = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
+    fit(model, epochs=3, callbacks=[each_epoch])
+    backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            make(),
+            epochs=3,
+            callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=interrupt), backup],
+        )
+    fit(resumed, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path / "backup")])
+    assert_same_model(resumed, model)
+    never_better = keras.callbacks.EarlyStopping("loss", 1e9, 2, restore_best_weights=True)
+    fit(stopped, epochs=3, callbacks=[never_better])
+    assert_same_model(stopped, keras.saving.load_model(tmp_path / "1.keras"))
+
+
+@pytest.mark.parametrize("order", ["compile restore", "restore compile", "compile build restore"])
+def test_any_order_of_compiling_building_and_restoring(order, tmp_path):
+    model, resumed = click_model(ev.optimizers.Adam(0.1)), click_model()
+    fit(model)
+    path = tf.train.Checkpoint(model).write(str(tmp_path / "ckpt"))
+    checkpoint = tf.train.Checkpoint(resumed)
+    actions = {
+        "compile": lambda: resumed.compile(ev.optimizers.Adam(0.1), "mse"),
+        "build": lambda: resumed.optimizer.build(resumed.trainable_weights),
+        "restore": lambda: checkpoint.read(path).expect_partial(),
+    }
+    for action in order.split():
+        actions[action]()
+    for each in (model, resumed):
+        fit(each, seed=7)
+    assert_same_model(resumed, model)
+
+
 def test_a_state_tree_carries_the_tables():
     model, twin = click_model(ev.optimizers.SGD()), click_model()
     fit(model)
@@ -310,7 +355,7 @@ def test_a_damaged_or_foreign_weights_file_raises(damage, tmp_path):
             del frames["frame_1"]
         if damage == "stock":
             frames.move("frame_0", "0")
-    with pytest.raises(ValueError, match="saved table"):
+    with pytest.raises(ValueError, match=r"a\.weights\.h5.*saved table"):
         model.load_weights(tmp_path / "a.weights.h5")
 
 

@@ -3,7 +3,7 @@
 # First, so that a TensorFlow that does not match fails before anything is built on it.
 from tf_embedvar.table.library import op_library_path  # isort: skip
 
-from tf_embedvar import data, optimizers
+from tf_embedvar import callbacks, checkpoint, data, optimizers
 from tf_embedvar.layers.embedding_variable import EmbeddingVariable
 from tf_embedvar.layers.functions import (
     embedding_lookup,
@@ -34,6 +34,8 @@ __all__ = [
     "StepsToLive",
     "Storage",
     "Table",
+    "callbacks",
+    "checkpoint",
     "data",
     "embedding_lookup",
     "embedding_lookup_sparse",

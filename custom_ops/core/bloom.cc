@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kCellsPerProbe = 6;
 constexpr size_t kBuckets = 1 << kBucketBits;
+constexpr int kBucketShift = 64 - kBucketBits;
 
 }  // namespace
 
@@ -20,7 +21,7 @@ Bloom::Bloom(const Admission& admission)
       cell_bytes_(most_ <= UINT8_MAX    ? 1
                   : most_ <= UINT16_MAX ? 2
                                         : 4),
-      memory_(kBuckets * bucket_bytes()) {}
+      memory_(kBuckets * blocks_ * block_bytes()) {}
 
 template <class Visit>
 void Bloom::WithCells(const Visit& visit) const {
@@ -51,7 +52,7 @@ void Bloom::ForCellsOf(int64_t key, const Visit& visit) const {
 }
 
 void Bloom::Prefetch(int64_t key) const {
-  const Prefetcher prefetch(kBlockCells * cell_bytes_);
+  const Prefetcher prefetch(block_bytes());
   ForBlocksOf(key,
               [&](size_t first, uint64_t) { prefetch(memory_.as<char>() + first * cell_bytes_); });
 }
@@ -78,20 +79,43 @@ void Bloom::Halve() noexcept {
   });
 }
 
-Cells Bloom::Read(BucketRange buckets) const {
-  return {blocks_, cell_bytes_, memory_.as<char>() + buckets.first * bucket_bytes()};
+uint64_t Bloom::LastHashWithin(uint64_t first_hash, size_t bytes) const {
+  const size_t last = (first_hash >> kBucketShift) + bytes / (blocks_ * block_bytes());
+  return std::min(last, kBuckets - 1) << kBucketShift | kLastHash >> kBucketBits;
 }
 
-void Bloom::Write(BucketRange buckets, const Cells& saved) noexcept {
+void Bloom::ReadBlock(size_t number, Chunk* chunk) const {
+  const std::string_view block(memory_.as<char>() + number * block_bytes(), block_bytes());
+  if (block.find_first_not_of('\0') == block.npos) return;
+  chunk->cell_blocks = blocks_;
+  chunk->cell_bytes = cell_bytes_;
+  chunk->block_numbers.push_back(number);
+  chunk->cells += block;
+}
+
+void Bloom::ReadRange(Chunk* chunk) const {
+  const bool ends_bucket = ~chunk->last_hash << kBucketBits == 0;
+  const size_t end = ((chunk->last_hash >> kBucketShift) + ends_bucket) * blocks_;
+  for (size_t number = (chunk->first_hash >> kBucketShift) * blocks_; number < end; ++number) {
+    ReadBlock(number, chunk);
+  }
+}
+
+void Bloom::ReadKeys(Chunk* chunk) const {
+  for (const int64_t key : chunk->keys) {
+    ForBlocksOf(key, [&](size_t first, uint64_t) { ReadBlock(first / kBlockCells, chunk); });
+  }
+}
+
+void Bloom::Merge(const Cells& saved) noexcept {
   WithCells([&](auto* cells) {
-    cells += buckets.first * blocks_ * kBlockCells;
-    for (size_t block = 0; block < buckets.count * blocks_; ++block, cells += kBlockCells) {
-      // Blocks divide a range of hashes evenly. These are the saved ones that overlap this one.
-      const size_t first = block * saved.blocks / blocks_;
-      const size_t end = ((block + 1) * saved.blocks + blocks_ - 1) / blocks_;
+    for (size_t k = 0; k < saved.count; ++k) {
+      // Blocks divide a range of hashes evenly. These are the ones that the saved block overlaps.
+      const size_t first = saved.numbers[k] * blocks_ / saved.blocks;
+      const size_t end = ((saved.numbers[k] + 1) * blocks_ + saved.blocks - 1) / saved.blocks;
       for (size_t i = first * kBlockCells; i < end * kBlockCells; ++i) {
-        const int64_t count = std::min(saved.At(i), most_);
-        if (count > cells[i % kBlockCells]) cells[i % kBlockCells] = count;
+        const int64_t count = std::min(saved.At(k * kBlockCells + i % kBlockCells), most_);
+        if (count > cells[i]) cells[i] = count;
       }
     }
   });

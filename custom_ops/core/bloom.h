@@ -21,7 +21,7 @@ class Bloom {
   explicit Bloom(const Admission& admission);
 
   size_t bytes() const { return memory_.size(); }
-  size_t bucket_bytes() const { return Cells{blocks_, cell_bytes_}.bucket_bytes(); }
+  size_t key_bytes() const { return probes_ * block_bytes(); }
 
   void Prefetch(int64_t key) const;
   // Never less than the key's count, up to `min_count`.
@@ -30,12 +30,18 @@ class Bloom {
   void RaiseTo(int64_t key, int64_t count) noexcept;
   void Halve() noexcept;
 
-  // The result points into this filter.
-  Cells Read(BucketRange buckets) const;
+  // The end of a range of hashes whose cells take about so many bytes.
+  uint64_t LastHashWithin(uint64_t first_hash, size_t bytes) const;
+  // Both give a chunk the blocks that are not empty: those of the buckets that end in its range, or
+  // those of its keys.
+  void ReadRange(Chunk* chunk) const;
+  void ReadKeys(Chunk* chunk) const;
   // Cells of another size or number are converted so that no estimate falls.
-  void Write(BucketRange buckets, const Cells& cells) noexcept;
+  void Merge(const Cells& cells) noexcept;
 
  private:
+  size_t block_bytes() const { return kBlockCells * cell_bytes_; }
+  void ReadBlock(size_t number, Chunk* chunk) const;
   template <class Visit>
   void ForBlocksOf(int64_t key, const Visit& visit) const;
   template <class Visit>

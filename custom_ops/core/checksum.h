@@ -5,10 +5,10 @@
 
 namespace embedvar {
 
-// CRC-32C. The host supplies one for any processor.
+// The host supplies it, on a CRC-32C for any processor.
 using Checksum = uint32_t (*)(const char* data, size_t size);
 
-// Returns the processor's own where it has the instruction, which is several times as fast.
+// Returns the processor's own CRC-32C where it has the instruction, which is several times as fast.
 Checksum FastestChecksum(Checksum portable);
 
 }  // namespace embedvar

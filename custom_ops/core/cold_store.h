@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,17 @@ struct Records {
   uint32_t layout;  // the caller's, and given back with each of them
 };
 
+// A file of records that will never change again.
+struct SealedSegment {
+  const std::string& path;
+  size_t count, record_size;
+};
+
+struct Location {
+  SealedSegment segment;
+  uint32_t record, layout;
+};
+
 class ColdStore {
  public:
   // Takes (the number of the address, the layout, the record), and returns whether it is sound.
@@ -45,6 +57,7 @@ class ColdStore {
   // The addresses are distinct and sorted by place.
   virtual void Read(const std::vector<Address>& addresses, const Visit& visit) const = 0;
   virtual void Release(Address address) noexcept = 0;
+  virtual std::optional<Location> Locate(Place) const { return {}; }
 
   // If the store is larger than `allowed` and can shrink, gives `move` some addresses to write
   // again or release, unless they are released already. Returns the bytes that this covered.

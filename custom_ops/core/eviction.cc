@@ -94,9 +94,17 @@ std::vector<Item> Collect(KeyStore* keys, const Marks& marks, const Make& make, 
   return items;
 }
 
-size_t EvictMarked(KeyStore* keys, const Marks& marks, Workers workers) {
-  return Evict(keys, Collect<int64_t>(
-                         keys, marks, [](int64_t key, Ref) { return key; }, workers));
+std::vector<int64_t> KeysOf(KeyStore* keys, const Marks& marks, Workers workers) {
+  return Collect<int64_t>(
+      keys, marks, [](int64_t key, Ref) { return key; }, workers);
+}
+
+template <class Test>
+std::vector<int64_t> KeysWhere(KeyStore* keys, const Test& test, Workers workers) {
+  Marks marks(*keys);
+  for (const RowStore* store : {&keys->hot, &keys->cold, &keys->waiting})
+    marks.Add(*store, test, workers);
+  return KeysOf(keys, marks, workers);
 }
 
 // The lowest goes first, and ties go by key.
@@ -153,18 +161,16 @@ size_t EvictBeyond(KeyStore* keys, Stores stores, size_t limit, Ranking rank, Wo
 }  // namespace
 
 size_t EvictStale(KeyStore* keys, int64_t clock, Workers workers) {
-  const int64_t oldest = clock - keys->options.eviction.steps_to_live;
-  Marks marks(*keys);
-  for (const RowStore* store : {&keys->hot, &keys->cold, &keys->waiting}) {
-    marks.Add(
-        *store,
-        [&](Ref, Usage& usage) {
-          if (usage.version() == kNeverTrained) usage.Count(0, clock);
-          return usage.version() < oldest;
-        },
-        workers);
+  const auto is_untrained = [](Ref, Usage usage) { return usage.version() == kNeverTrained; };
+  if (keys->followers.any()) {
+    for (const int64_t key : KeysWhere(keys, is_untrained, workers)) keys->Note(key);
   }
-  return EvictMarked(keys, marks, workers);
+  const int64_t oldest = clock - keys->options.eviction.steps_to_live;
+  const auto is_stale = [=](Ref ref, Usage& usage) {
+    if (is_untrained(ref, usage)) usage.Count(0, clock);
+    return usage.version() < oldest;
+  };
+  return Evict(keys, KeysWhere(keys, is_stale, workers));
 }
 
 size_t EvictWeak(KeyStore* keys, Workers workers) {
@@ -175,7 +181,7 @@ size_t EvictWeak(KeyStore* keys, Workers workers) {
   marks.Add(
       keys->cold, [&](Ref ref, Usage) { return keys->cold.note<Tier::ColdNote>(ref).weak; },
       workers);
-  return EvictMarked(keys, marks, workers);
+  return Evict(keys, KeysOf(keys, marks, workers));
 }
 
 size_t EvictExcess(KeyStore* keys, int64_t clock, Workers workers) {

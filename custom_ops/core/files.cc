@@ -166,7 +166,7 @@ std::shared_ptr<Descriptor> File::Open(int flags) const {
   if (auto descriptor = descriptor_.lock()) return descriptor;
   auto& descriptors = TheRegistry().descriptors;
   for (const size_t limit = OpenFileLimit(); descriptors.size() >= limit;) descriptors.pop_front();
-  const int number = open(path_.c_str(), O_RDWR | O_CLOEXEC | O_NOATIME | flags, 0600);
+  const int number = open(path_.c_str(), O_RDWR | O_CLOEXEC | O_NOATIME | flags, 0666);
   if (number < 0) FailOnPath("open", path_, errno);
   descriptor_ = descriptors.emplace_back(std::make_shared<Descriptor>(number));
   posix_fadvise(number, 0, 0, POSIX_FADV_RANDOM);

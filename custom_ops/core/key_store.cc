@@ -25,7 +25,7 @@ KeyStore::KeyStore(RowCodec codec, const Options& options, const std::vector<Slo
 KeyStore::~KeyStore() = default;
 
 size_t KeyStore::bytes() const {
-  return index.bytes() + hot.bytes() + cold.bytes() + waiting.bytes() +
+  return index.bytes() + followers.bytes() + hot.bytes() + cold.bytes() + waiting.bytes() +
          (bloom ? bloom->bytes() : 0);
 }
 
@@ -53,7 +53,9 @@ void KeyStore::Erase(const int64_t* keys, size_t count) noexcept {
       count, [&](size_t i) { return keys[i]; },
       [&](size_t i) {
         const Ref ref = index.Erase(keys[i]);
-        if (ref != kAbsent) Release(keys[i], ref);
+        if (ref == kAbsent) return;
+        Release(keys[i], ref);
+        Note(keys[i]);
       });
 }
 

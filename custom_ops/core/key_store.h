@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/bloom.h"
+#include "core/followers.h"
 #include "core/index.h"
 #include "core/options.h"
 #include "core/row_codec.h"
@@ -43,6 +44,11 @@ class KeyStore {
   // Gives back the memory of whatever is mostly vacant.
   void Shrink() noexcept;
 
+  // Whoever changes what is kept for a key says so, but for Erase, which does it itself.
+  void Note(int64_t key) noexcept {
+    if (followers.any()) followers.Note(key, index.size());
+  }
+
   // Whether L2Threshold would evict a row in memory. `scratch` has room for its values.
   bool IsWeak(Ref row, float* scratch) const;
 
@@ -52,6 +58,7 @@ class KeyStore {
   RowStore hot, cold, waiting;
   std::optional<Bloom> bloom;
   std::unique_ptr<Tier> tier;
+  Followers followers;
 
  private:
   void Release(int64_t key, Ref ref) noexcept;

@@ -39,6 +39,10 @@ std::vector<Slot> Optimizer::Slots(size_t width) const {
   Fail(Fault::kBadInput, "there is no optimizer called '", name, "'.");
 }
 
+bool IsPerRow(const std::string& optimizer, const Slot& slot) {
+  return optimizer == "RowWiseAdagrad" || slot.name == "accumulator_decay_power";
+}
+
 Rule Optimizer::NextRule(Progress* progress, bool has_keys) const {
   const float rate = learning_rate;
   const auto get = [&](const char* setting) { return static_cast<float>(Setting(setting)); };

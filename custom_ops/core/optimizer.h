@@ -34,4 +34,7 @@ struct Optimizer {
   double Setting(const char* setting) const;
 };
 
+// Whether a slot is one number for a whole row, which its width cannot tell when rows are one wide.
+bool IsPerRow(const std::string& optimizer, const Slot& slot);
+
 }  // namespace embedvar

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/initial_rows.h"
+#include "core/options.h"
 
 namespace embedvar {
 
@@ -57,30 +58,26 @@ struct Progress {
 // are exactly what the optimizer keeps.
 std::vector<Slot> KeptSlots(const Progress& before, const Progress& after);
 
-// The buckets whose last hash lies in a range of hashes.
-struct BucketRange {
-  BucketRange(uint64_t first_hash, uint64_t last_hash)
-      : first(first_hash >> kShift),
-        count((last_hash >> kShift) + (~last_hash << kBucketBits == 0) - first) {}
-
-  static constexpr int kShift = 64 - kBucketBits;
-  size_t first, count;
-};
-
 constexpr size_t kBlockCells = 64;
 
-// The Bloom cells of some buckets. It points into memory that it does not own.
+// Blocks of Bloom cells. It points into memory that it does not own.
 struct Cells {
-  size_t blocks = 0;  // in each bucket
+  size_t blocks = 0;  // in each bucket of the filter that they come from
   size_t cell_bytes = 0;
+  size_t count = 0;
+  const uint64_t* numbers = nullptr;
   const char* data = nullptr;
 
-  size_t bucket_bytes() const { return blocks * kBlockCells * cell_bytes; }
   int64_t At(size_t i) const {
     uint32_t cell = 0;
     std::memcpy(&cell, data + i * cell_bytes, cell_bytes);
     return cell;
   }
+};
+
+// Where a row is, in the segments that a checkpoint has linked.
+struct Link {
+  uint32_t segment, record;
 };
 
 // A batch of keys with all that a table holds for them. It points into memory that it does not own.
@@ -98,10 +95,16 @@ struct Rows {
 struct Chunk {
   uint64_t first_hash = 0, last_hash = 0;
   Progress progress;
-  size_t count = 0;
+  // The keys are `count` with a row here, `waiting` without one, and one for each link.
+  size_t count = 0, waiting = 0;
   std::vector<int64_t> keys, frequencies, versions;
   std::vector<float> values, slots;
+  std::vector<Link> links;
+  RowType link_type;
+  std::vector<int64_t> removed;
+
   size_t cell_blocks = 0, cell_bytes = 0;
+  std::vector<uint64_t> block_numbers;
   std::string cells;
 };
 

@@ -8,12 +8,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <utility>
 
 #include "core/buffer.h"
 #include "core/cold_store.h"
 #include "core/error.h"
+#include "core/record.h"
 
 namespace embedvar {
 namespace {
@@ -109,6 +109,14 @@ class SegmentStore : public ColdStore {
     if (--segment->live == 0) Delete(segment);
   }
 
+  std::optional<Location> Locate(Place place) const override {
+    const Segment& segment = *(After(segments_, place) - 1);
+    if (segment.first == newest_) return {};
+    return Location{{segment.file->path(), segment.count, segment.record_size},
+                    place - segment.first,
+                    segment.layout};
+  }
+
   size_t Compact(size_t allowed, const Move& move) override {
     if (bytes_ <= allowed || (victim_ == kNowhere && !ChooseVictim())) return 0;
     const Segment& segment = *Holding(victim_);
@@ -121,7 +129,7 @@ class SegmentStore : public ColdStore {
     segment.file->Read(*segment.file->Open(), moved_ * size, buffer.data(),
                        addresses.size() * size);
     for (size_t i = 0; i < addresses.size(); ++i) {
-      std::memcpy(&addresses[i].key, &buffer[i * size], sizeof(int64_t));
+      addresses[i].key = record::KeyOf(&buffer[i * size]);
       addresses[i].place = segment.first + moved_ + i;
     }
     move(addresses);
@@ -133,7 +141,7 @@ class SegmentStore : public ColdStore {
   using Segments = std::vector<Segment>;  // sorted by their first place
 
   template <class List>
-  static auto After(List& segments, Place place) {
+  static auto After(List& segments, Place place) -> decltype(segments.begin()) {
     auto after = segments.begin();  // a binary search without a branch to mispredict
     for (size_t left = segments.size(); left > 0; left /= 2) {
       after += (after[left / 2].first <= place) * ((left + 1) / 2);

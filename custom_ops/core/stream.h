@@ -1,4 +1,4 @@
-// The row stream: a table as a sequence of self-checking frames. docs/format.md has the bytes.
+// The row stream: a table, or what has changed in it, as a sequence of self-checking frames.
 //
 // Checkpoints, Keras files, exports and copies all move frames without looking inside them.
 #pragma once
@@ -6,9 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
-#include "core/rows.h"
 #include "core/table.h"
 
 namespace embedvar {
@@ -19,39 +17,30 @@ struct Cursor {
   uint64_t generation;
   uint64_t next_hash;
   uint64_t finished;
+
+  void Pass(uint64_t last_hash) {
+    next_hash = last_hash + 1;
+    finished = last_hash == kLastHash;
+  }
 };
 
-// Returns the next frame, with at most about `max_bytes` of rows. The table may be trained between
-// calls: a key that it holds throughout comes exactly once, and whole.
-std::string ReadFrame(const Table& table, Table::Detail detail, size_t max_bytes, Checksum checksum,
+// Returns the next frame. The table may be trained between calls: a key that it holds throughout
+// comes exactly once, and whole.
+std::string ReadFrame(const Table& table, const Table::ChunkRequest& request, Checksum checksum,
                       Cursor* cursor);
 
-// A frame whose checksum and lengths are sound. `rows` points into the bytes given.
-struct Frame {
-  Frame(std::string_view bytes, Checksum checksum);
-
-  uint64_t stream_id;
-  std::optional<Origin> origin;  // only in the first frame, along with the name
-  std::string name;
-
-  size_t width = 0;
-  uint64_t first_hash = 0, last_hash = 0;
-  Progress progress;
-  Rows rows;
-  Cells cells;
-};
-
-// Replaces a table's contents with those of a stream, and checks that the stream is complete.
-class Restorer {
+// Reads out a stream for a follower, who can later ask for what has changed since.
+class FollowedStream {
  public:
-  explicit Restorer(Table* table) : table_(table) {}
+  // With `delta`, it has only the changes, if the table knows them.
+  FollowedStream(Table* table, uint64_t follower, SavePoint here, bool delta);
 
-  void Take(const Frame& frame);
-  void Finish();
+  std::string ReadFrame(Table::ChunkRequest request, Checksum checksum, Cursor* cursor) const;
 
  private:
-  Table* table_;
-  Cursor cursor_ = {};
+  const Table& table_;
+  const uint64_t stream_id_;
+  Table::Following following_;
 };
 
 }  // namespace embedvar

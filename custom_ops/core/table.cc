@@ -102,6 +102,7 @@ void Table::Insert(const int64_t* keys, size_t count, const float* values) {
   store.index.ForKeys(
       count, [&](size_t i) { return keys[i]; },
       [&](size_t i) {
+        store.Note(keys[i]);
         Ref& row = refs[i] = store.index.Find(keys[i]);  // again, since keys may repeat
         if (!IsHot(row)) {
           row = store.Move(keys[i], row, &store.hot);
@@ -124,6 +125,7 @@ std::optional<Table::NewSlots> Table::PrepareSlots(const Progress& next) const {
 }
 
 void Table::CommitSlots(NewSlots slots) noexcept {
+  keys_->followers.NoteNewSlots();
   keys_->hot.CommitSlots(std::move(slots.hot));
   if (keys_->tier) keys_->tier->CommitSlots(std::move(slots.cold));
 }

@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -63,16 +64,38 @@ class Table {
   size_t Evict();
   void Clear();
 
-  // The row stream, in table_stream.cc. A generation ends when the contents are replaced, and
-  // chunks of two generations do not add up to a table.
-  enum class Detail { kEverything, kValuesOnly };
+  // Reading out, in table_read.cc. A generation ends when the contents are replaced, and chunks of
+  // two generations do not add up to a table.
+  //
+  // A linker may keep a sealed segment of the cold tier, and then returns a number for it. It is
+  // called under the table's lock, and for each row.
+  using Linker = std::function<std::optional<uint32_t>(const SealedSegment&)>;
+  struct ChunkRequest {
+    size_t max_bytes;  // roughly
+    bool values_only = false;
+    const Changes* changes = nullptr;  // only these keys, which are sorted by hash
+    Linker link = nullptr;
+  };
   std::pair<Origin, uint64_t> ReadOrigin() const;
-  Chunk ReadChunk(uint64_t generation, uint64_t first_hash, size_t max_bytes, Detail detail) const;
+  Chunk ReadChunk(uint64_t generation, uint64_t first_hash, const ChunkRequest& request) const;
 
-  // From BeginRestore until FinishRestore or Clear, the table refuses every other use.
+  // Records changes from now on, and returns those since the follower's last call if it has them.
+  struct Following {
+    uint64_t generation;
+    std::optional<Changes> changes;
+  };
+  Following Follow(uint64_t follower, SavePoint here);
+  void Unfollow(uint64_t follower);
+
+  // Taking in, in table_write.cc. From BeginRestore until FinishRestore or Clear, the table refuses
+  // every other use.
   uint64_t BeginRestore(Origin origin);
   void RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows,
-                    BucketRange buckets, const Cells& cells);
+                    const Rows& removed, const Cells& cells);
+  void ClearCells(uint64_t generation);
+  // For linked rows: first their keys and usage, and later their keys, values and slots.
+  void Announce(uint64_t generation, const Rows& rows);
+  void FillAnnounced(uint64_t generation, const Progress& progress, const Rows& rows);
   void FinishRestore(uint64_t generation);
 
  private:

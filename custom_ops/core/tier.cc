@@ -4,13 +4,11 @@
 #include <cstring>
 #include <utility>
 
+#include "core/record.h"
 #include "core/simd.h"
 
 namespace embedvar {
 namespace {
-
-// A record is the key, the values padded to four bytes, the slots, and a checksum of all those.
-constexpr size_t kKeyBytes = sizeof(int64_t), kChecksumBytes = sizeof(uint32_t);
 
 // Rows to demote are chosen within a window that moves round, which bounds the pause.
 constexpr size_t kWindow = 1 << 15;
@@ -43,14 +41,13 @@ size_t Tier::capacity() const {
   return settings_.dram_bytes / (keys_.hot.row_bytes() + sizeof(HotNote));
 }
 
-size_t Tier::slots_offset() const { return (keys_.codec.bytes() + 3) / 4 * 4; }
+size_t Tier::slots_offset() const { return record::SlotsOffset(keys_.codec.bytes()); }
 
 std::vector<Tier::Layout> Tier::PrepareSlots(const SlotMap& map,
                                              const std::vector<Slot>& slots) const {
   std::vector<Layout> layouts;
   for (const Layout& old : layouts_) layouts.push_back({old.record_size, old.to_current.Then(map)});
-  const size_t size = kKeyBytes + slots_offset() + TotalWidth(slots) * sizeof(float);
-  layouts.push_back({size + kChecksumBytes, {slots, slots}});
+  layouts.push_back({record::Size(keys_.codec.bytes(), TotalWidth(slots)), {slots, slots}});
   return layouts;
 }
 
@@ -103,22 +100,24 @@ Tier::Fetched Tier::Fetch(const int64_t* keys, const Ref* refs, size_t count) co
 
   fetched.layout_ = layouts_.size() - 1;
   fetched.slots_offset_ = slots_offset();
-  fetched.stride_ = layouts_.back().record_size - kKeyBytes - kChecksumBytes;
+  fetched.stride_ = layouts_.back().record_size - record::kKeyBytes - record::kChecksumBytes;
   fetched.rows_ = Scratch<char>(addresses.size() * fetched.stride_);
   store_->Read(addresses, [&](size_t i, uint32_t layout, std::string_view record) {
     if (layout >= layouts_.size() || record.size() != layouts_[layout].record_size) return false;
-    const uint32_t checksum = settings_.checksum(record.data(), record.size() - kChecksumBytes);
-    if (std::memcmp(record.end() - kChecksumBytes, &checksum, kChecksumBytes) != 0 ||
-        std::memcmp(record.data(), &addresses[i].key, kKeyBytes) != 0) {
-      return false;
-    }
-    const char* values = record.data() + kKeyBytes;
+    if (!record::IsSound(record, settings_.checksum)) return false;
+    if (record::KeyOf(record.data()) != addresses[i].key) return false;
+    const char* values = record.data() + record::kKeyBytes;
     std::memcpy(fetched.values(i), values, slots_offset());
     layouts_[layout].to_current(reinterpret_cast<const float*>(values + slots_offset()),
                                 fetched.slots(i));
     return true;
   });
   return fetched;
+}
+
+std::optional<Location> Tier::Locate(Ref ref) const {
+  const std::optional<Location> location = store_->Locate(cold_note(ref).place);
+  return location && location->layout == layouts_.size() - 1 ? location : std::nullopt;
 }
 
 // Gives a row in memory to those of the first `count` whose record is still the one that was read.
@@ -254,11 +253,8 @@ void Tier::Write(size_t count, const Fill& fill, const Written& written) {
   for (size_t done = 0; done < count;) {
     Records records{buffer.data(), std::min(most, count - done), size, layout};
     for (size_t i = 0; i < records.count; ++i) {
-      char* record = &buffer[i * size];
-      const int64_t key = fill(done + i, record + kKeyBytes);
-      std::memcpy(record, &key, kKeyBytes);
-      const uint32_t checksum = settings_.checksum(record, size - kChecksumBytes);
-      std::memcpy(record + size - kChecksumBytes, &checksum, kChecksumBytes);
+      char* out = &buffer[i * size];
+      record::Seal(fill(done + i, out + record::kKeyBytes), settings_.checksum, out, size);
     }
     while (records.count > 0) {
       const auto [first, taken] = store_->Append(records);

@@ -55,6 +55,8 @@ class Tier {
   // For lookups: Touch and Fetch share the table with other readers, and Offer follows alone.
   void Touch(const Ref* refs, size_t count) const;
   Fetched Fetch(const int64_t* keys, const Ref* refs, size_t count) const;
+  // Where a cold row is, if that is in a sealed file and with the current slots.
+  std::optional<Location> Locate(Ref ref) const;
   // Takes in those of the rows that fit and have not changed since.
   void Offer(const Fetched& fetched);
 

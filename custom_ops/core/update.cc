@@ -25,6 +25,11 @@ void ScaleAndClip(const float* from, size_t size, float scale, float clip_value,
   });
 }
 
+bool SameInitials(const std::vector<Slot>& a, const std::vector<Slot>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const Slot& x, const Slot& y) { return x.initial == y.initial; });
+}
+
 }  // namespace
 
 Table::Update::Update(TableStep* step)
@@ -148,9 +153,24 @@ size_t Table::Update::Train(size_t begin, size_t end) const {
   return skipped;
 }
 
+void Table::Update::NoteKeys() noexcept {
+  const int64_t newest = store_.followers.newest_clock();
+  for (size_t i = 0; i < gradient_.count; ++i) {
+    Prefetch(&store_.hot.usage(refs_[i + kPadding]));
+    if (refs_[i] == kAbsent || store_.hot.usage(refs_[i]).version() <= newest) {
+      store_.Note(gradient_.keys[i]);
+    }
+  }
+}
+
 void Table::Update::Commit(Workers workers) noexcept {
-  if (new_slots_) table_.CommitSlots(std::move(*new_slots_));
+  if (new_slots_) {
+    table_.CommitSlots(std::move(*new_slots_));
+  } else if (!SameInitials(progress_.slots, table_.progress_.slots)) {
+    store_.followers.NoteNewSlots();
+  }
   if (newcomer_) table_.trained_by_.push_back(*newcomer_);
+  if (store_.followers.any()) NoteKeys();
   arrivals_->Commit(table_.origin_, progress_.clock, workers);
   table_.admitted_keys_ += arrivals_->admitted();
 
@@ -166,7 +186,10 @@ void Table::Update::Commit(Workers workers) noexcept {
 
   const Eviction& rules = table_.options_.eviction;
   const auto is_due = [&](int64_t every) { return every > 0 && clock % every == 0; };
-  if (store_.bloom && is_due(rules.steps_to_live)) store_.bloom->Halve();
+  if (store_.bloom && is_due(rules.steps_to_live)) {
+    store_.bloom->Halve();
+    store_.followers.NoteFallenCells();
+  }
   table_.due_ = {is_due(rules.age_every), is_due(rules.l2_every), rules.max_rows > 0};
   table_.TidyQuietly(workers);
 }

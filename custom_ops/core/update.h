@@ -40,6 +40,7 @@ class Table::Update {
  private:
   void PlanProgress(const Optimizer& optimizer);
   void PlanRows(Workers workers);
+  void NoteKeys() noexcept;
   size_t Train(size_t begin, size_t end) const;
   template <class Formula>
   size_t Train(Formula formula, float* values, const Ref* rows, size_t begin, size_t end) const;

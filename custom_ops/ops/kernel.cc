@@ -85,6 +85,10 @@ uint32_t Crc32c(const char* data, size_t size) {
   return fastest(data, size);
 }
 
+uint32_t MaskedCrc32c(const char* data, size_t size) {
+  return tf::crc32c::Mask(Crc32c(data, size));
+}
+
 void Kernel::Compute(tf::OpKernelContext* context) {
   // Pool threads flush denormals. The caller must too, or results would depend on the thread.
   const tf::port::ScopedFlushDenormal flush;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/stream.h"
+#include "core/restorer.h"
 #include "core/table.h"
 #include "core/workers.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -72,7 +72,11 @@ tf::TensorShape ShapeOf(const std::vector<int64_t>& sizes);
 tf::OpInputList Inputs(tf::OpKernelContext* context, const char* name);
 tf::Tensor* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape);
 
+constexpr size_t kFrameBytes = 4 << 20;
 uint32_t Crc32c(const char* data, size_t size);
+// What frames and records end in. The CRC of data that ends in its own plain CRC is a constant, so
+// without the mask a checkpoint's checksums could not tell one frame from another.
+uint32_t MaskedCrc32c(const char* data, size_t size);
 
 // A kernel whose body may throw, and has the device's threads at hand.
 class Kernel : public tf::OpKernel {

@@ -1,11 +1,9 @@
-// The row stream as tensors of frames, and as entries of a TensorFlow checkpoint.
+// The row stream as tensors of frames.
 
 #include <algorithm>
 #include <cstring>
 
-#include "absl/strings/str_cat.h"
 #include "ops/kernel.h"
-#include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
 
 namespace embedvar {
 namespace {
@@ -14,7 +12,6 @@ using tf::shape_inference::NoOutputs;
 using tf::shape_inference::UnknownShape;
 
 constexpr int64_t kCursorSize = sizeof(Cursor) / sizeof(int64_t);
-constexpr size_t kCheckpointFrameBytes = 4 << 20;
 
 // Reads up to `max_frames` from `cursor`, which is four zeros at the start and ends in a 1 at the
 // end.
@@ -31,9 +28,7 @@ REGISTER_OP("EmbedVarReadFrames")
 class ReadFramesKernel : public TableKernel {
  public:
   explicit ReadFramesKernel(tf::OpKernelConstruction* context)
-      : TableKernel(context),
-        detail_(Attr<bool>(context, "values_only") ? Table::Detail::kValuesOnly
-                                                   : Table::Detail::kEverything) {}
+      : TableKernel(context), values_only_(Attr<bool>(context, "values_only")) {}
 
   void Use(tf::OpKernelContext* context, TableResource& resource) override {
     Cursor cursor;
@@ -44,7 +39,8 @@ class ReadFramesKernel : public TableKernel {
     Require(max_bytes > 0, "`max_bytes` must be positive. Received: ", max_bytes);
     std::vector<tf::tstring> frames;
     while (!cursor.finished && frames.size() < max_frames) {
-      frames.emplace_back(ReadFrame(resource.table, detail_, max_bytes, Crc32c, &cursor));
+      frames.emplace_back(
+          ReadFrame(resource.table, {size_t(max_bytes), values_only_}, MaskedCrc32c, &cursor));
     }
     std::move(frames.begin(), frames.end(),
               Data<tf::tstring>(Output(context, 0, {static_cast<int64_t>(frames.size())})));
@@ -52,7 +48,7 @@ class ReadFramesKernel : public TableKernel {
   }
 
  private:
-  const Table::Detail detail_;
+  const bool values_only_;
 };
 EV_REGISTER_KERNEL("EmbedVarReadFrames", ReadFramesKernel);
 
@@ -62,6 +58,7 @@ REGISTER_OP("EmbedVarRestoreFrames")
     .Input("frames: string")
     .Attr("first: bool")
     .Attr("last: bool")
+    .Attr("resize: bool = false")
     .SetShapeFn(NoOutputs);
 
 class RestoreFramesKernel : public TableKernel {
@@ -69,25 +66,27 @@ class RestoreFramesKernel : public TableKernel {
   explicit RestoreFramesKernel(tf::OpKernelConstruction* context)
       : TableKernel(context),
         first_(Attr<bool>(context, "first")),
-        last_(Attr<bool>(context, "last")) {}
+        last_(Attr<bool>(context, "last")),
+        resize_(Attr<bool>(context, "resize")) {}
 
   void Use(tf::OpKernelContext* context, TableResource& resource) override {
     const tf::Tensor& frames = context->input(1);
     const std::lock_guard lock(resource.restorer_mutex);
-    if (first_) resource.restorer = Restorer(&resource.table);
+    if (first_) resource.restorer = Restorer(&resource.table, resize_);
     for (int64_t i = 0; i < frames.NumElements(); ++i) {
       const tf::tstring& frame = Data<tf::tstring>(frames)[i];
-      resource.restorer.Take(Frame({frame.data(), frame.size()}, Crc32c));
+      resource.restorer.Take(Frame({frame.data(), frame.size()}, MaskedCrc32c));
     }
     if (last_) resource.restorer.Finish();
   }
 
  private:
-  const bool first_, last_;
+  const bool first_, last_, resize_;
 };
 EV_REGISTER_KERNEL("EmbedVarRestoreFrames", RestoreFramesKernel);
 
-// The outputs are those that EmbedVarWrite takes. A stream's first frame gives no keys.
+// The outputs are those that EmbedVarWrite takes, for the rows that the frame itself holds, and
+// then its kind, its stream's id, and its first and last hash.
 REGISTER_OP("EmbedVarDecodeFrame")
     .Input("frame: string")
     .Output("keys: int64")
@@ -97,6 +96,8 @@ REGISTER_OP("EmbedVarDecodeFrame")
     .Output("slots: float")
     .Output("slot_names: string")
     .Output("slot_widths: int64")
+    .Output("table_name: string")
+    .Output("position: uint64")
     .SetShapeFn(UnknownShape);
 
 class DecodeFrameKernel : public Kernel {
@@ -104,7 +105,7 @@ class DecodeFrameKernel : public Kernel {
 
   void Run(tf::OpKernelContext* context, Workers) override {
     const tf::tstring& bytes = Scalar<tf::tstring>(context->input(0), "frame");
-    const Frame frame({bytes.data(), bytes.size()}, Crc32c);
+    const Frame frame({bytes.data(), bytes.size()}, MaskedCrc32c);
     const Rows& rows = frame.rows;
     const std::vector<Slot>& slots = frame.progress.slots;
     const auto give = [&](int index, const auto* data, auto otherwise, std::vector<int64_t> sizes) {
@@ -122,99 +123,33 @@ class DecodeFrameKernel : public Kernel {
     tf::tstring* names = Data<tf::tstring>(Output(context, 5, {slot_count}));
     int64_t* widths = Data<int64_t>(Output(context, 6, {slot_count}));
     for (const Slot& slot : slots) *names++ = slot.name, *widths++ = slot.width;
+    *Data<tf::tstring>(Output(context, 7, {})) = frame.name;
+    const uint64_t position[] = {frame.kind, frame.stream_id, frame.first_hash, frame.last_hash};
+    give(8, +position, uint64_t{0}, {4});
   }
 };
 EV_REGISTER_KERNEL("EmbedVarDecodeFrame", DecodeFrameKernel);
 
-std::string FrameKey(const tf::tstring& table_key, int64_t number) {
-  return absl::StrCat(std::string(table_key), "/.FRAMES/", number);
-}
+REGISTER_OP("EmbedVarCopy")
+    .Input("source: resource")
+    .Input("target: resource")
+    .SetShapeFn(NoOutputs);
 
-// A kernel that moves each of its tables to or from the entries under one key of a checkpoint.
-class BundleKernel : public Kernel {
- public:
-  using Kernel::Kernel;
+class CopyKernel : public TableKernel {
+  using TableKernel::TableKernel;
 
- protected:
-  static std::string Prefix(tf::OpKernelContext* context) {
-    return Scalar<tf::tstring>(context->input(0), "prefix");
-  }
-
-  template <class Move>
-  static void ForEachTable(tf::OpKernelContext* context, const Move& move) {
-    const std::vector<TablePtr> tables = FindTables(context, Inputs(context, "tables"));
-    const tf::Tensor& keys = context->input(1);
-    Require(keys.NumElements() == static_cast<int64_t>(tables.size()), "Each table needs a key.");
-    for (size_t t = 0; t < tables.size(); ++t) {
-      About(tables[t]->table.name() + "' in checkpoint '" + Prefix(context),
-            [&] { move(tables[t]->table, Data<tf::tstring>(keys)[t]); });
+  void Use(tf::OpKernelContext* context, TableResource& source) override {
+    const TablePtr target = FindTable(context, context->input(1));
+    if (target.get() == &source) return;
+    Restorer restorer(&target->table);
+    for (Cursor cursor = {}; !cursor.finished;) {
+      const std::string frame = ReadFrame(source.table, {kFrameBytes}, MaskedCrc32c, &cursor);
+      restorer.Take(Frame(frame, MaskedCrc32c));
     }
+    restorer.Finish();
   }
 };
-
-REGISTER_OP("EmbedVarSave")
-    .Input("prefix: string")
-    .Input("keys: string")
-    .Input("tables: T * resource")
-    .Attr("T: int >= 1")
-    .SetShapeFn(NoOutputs);
-
-class SaveKernel : public BundleKernel {
-  using BundleKernel::BundleKernel;
-
-  void Run(tf::OpKernelContext* context, Workers) override {
-    tf::BundleWriter writer(context->env(), Prefix(context));
-    Check(writer.status());
-    ForEachTable(context, [&](const Table& table, const tf::tstring& key) {
-      Cursor cursor = {};
-      for (int64_t number = 0; !cursor.finished; ++number) {
-        const std::string frame =
-            ReadFrame(table, Table::Detail::kEverything, kCheckpointFrameBytes, Crc32c, &cursor);
-        tf::Tensor bytes;
-        Check(context->allocate_temp(tf::DT_UINT8, {static_cast<int64_t>(frame.size())}, &bytes));
-        std::memcpy(bytes.data(), frame.data(), frame.size());
-        Check(writer.Add(FrameKey(key, number), bytes));
-      }
-    });
-    Check(writer.Finish());
-  }
-};
-EV_REGISTER_KERNEL("EmbedVarSave", SaveKernel);
-
-REGISTER_OP("EmbedVarRestore")
-    .Input("prefix: string")
-    .Input("keys: string")
-    .Input("tables: T * resource")
-    .Attr("T: int >= 1")
-    .SetShapeFn(NoOutputs);
-
-class RestoreKernel : public BundleKernel {
-  using BundleKernel::BundleKernel;
-
-  void Run(tf::OpKernelContext* context, Workers) override {
-    tf::BundleReader reader(context->env(), Prefix(context));
-    Check(reader.status());
-    ForEachTable(context, [&](Table& table, const tf::tstring& key) {
-      Restorer restorer(&table);
-      for (int64_t number = 0; reader.Contains(FrameKey(key, number)); ++number) {
-        tf::DataType type;
-        tf::TensorShape shape;
-        Check(reader.LookupDtypeAndShape(FrameKey(key, number), &type, &shape));
-        if (type != tf::DT_UINT8) Fail(Fault::kDamaged, "a frame is not made of bytes.");
-        tf::Tensor bytes;
-        Check(context->allocate_temp(type, shape, &bytes));
-        const absl::Status status = reader.Lookup(FrameKey(key, number), &bytes);
-        if (absl::IsOutOfRange(status) || absl::IsDataLoss(status)) {
-          Fail(Fault::kDamaged, "the file is cut or damaged. ", status.message());
-        }
-        Check(status);
-        restorer.Take(Frame({Data<char>(bytes), bytes.TotalBytes()}, Crc32c));
-      }
-      restorer.Finish();
-    });
-  }
-};
-EV_REGISTER_KERNEL("EmbedVarRestore", RestoreKernel);
+EV_REGISTER_KERNEL("EmbedVarCopy", CopyKernel);
 
 }  // namespace
 }  // namespace embedvar

@@ -80,7 +80,7 @@ class CreateKernel : public Kernel {
     options.Parse(std::move(numbers));
     options.storage.ssd_path = Scalar<tf::tstring>(context->input(7), "ssd_path");
     options.storage.mmap_path = Scalar<tf::tstring>(context->input(8), "mmap_path");
-    options.storage.checksum = Crc32c;
+    options.storage.checksum = MaskedCrc32c;
     return options;
   }
 };

@@ -117,8 +117,7 @@ bool Entry::operator==(const Entry& other) const {
 std::vector<std::string> Frames(const Table& table, size_t max_bytes) {
   std::vector<std::string> frames;
   for (Cursor cursor = {}; !cursor.finished;) {
-    frames.push_back(
-        ReadFrame(table, Table::Detail::kEverything, max_bytes, PlainChecksum, &cursor));
+    frames.push_back(ReadFrame(table, {max_bytes}, PlainChecksum, &cursor));
   }
   return frames;
 }

@@ -11,7 +11,7 @@
 
 #include "core/error.h"
 #include "core/optimizer.h"
-#include "core/stream.h"
+#include "core/restorer.h"
 #include "core/table.h"
 #include "core/workers.h"
 

@@ -20,6 +20,7 @@ from tf_embedvar.table.origin import draw_origin
 from tf_embedvar.table.storage import Storage
 from tf_embedvar.table.table import Table
 
+FRAME_DATASET = "frame_"  # and then its number, in a Keras file
 _MAX_WIDTH = 2**16
 _MAX_SAMPLE_VALUES = 2**28
 _KERAS_ARGUMENTS = {"name", "trainable", "dtype", "activity_regularizer", "autocast"}
@@ -184,12 +185,14 @@ class EmbeddingVariable(LookupLayer):
             store[name] = weight
         max_bytes = int(min(stream.FRAME_BYTES, getattr(store, "max_shard_size", np.inf) / 2))
         for number, frame in enumerate(stream.read(self.table.handle, max_bytes)):
-            store[f"frame_{number}"] = np.frombuffer(frame, np.uint8)
+            store[f"{FRAME_DATASET}{number}"] = np.frombuffer(frame, np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
         saved = set(store.keys())
-        names = itertools.takewhile(saved.__contains__, (f"frame_{n}" for n in itertools.count()))
-        stream.restore(self.table.handle, (store[name].tobytes() for name in names))
+        names = (f"{FRAME_DATASET}{number}" for number in itertools.count())
+        frames = (store[name].tobytes() for name in itertools.takewhile(saved.__contains__, names))
+        with stream.naming(getattr(getattr(store, "h5_file", None), "filename", "the weights")):
+            stream.restore(self.table.handle, frames)
         for name, weight in self._other_weights().items():
             weight.assign(store[name])
 

@@ -47,8 +47,8 @@ class TableWeight(keras.Variable):
                 "another table's weight or what `get_weights` gave for one. Set rows with "
                 "`layer.table.insert(ids, values)`, and train them with `tf_embedvar.optimizers`."
             )
-        elif source is not self._table:
-            stream.restore_all(self._table.handle, stream.read_all(source.handle))
+        else:
+            stream.copy(source.handle, self._table.handle)
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
         self._initialize(self._table.anchor)

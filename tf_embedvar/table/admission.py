@@ -7,14 +7,14 @@ import numpy as np
 
 from tf_embedvar import arguments
 
-_MOST_COUNT = 2**32 - 1
+MOST_COUNT = 2**32 - 1
 _MOST_EXPECTED_KEYS = 10**10
 # As in custom_ops/core/bloom.h.
 _BUCKETS, _BLOCK_CELLS, _CELLS_PER_PROBE = 4096, 64, 6
 
 
 def _check_shared(option: "CounterFilter | BloomFilter") -> None:
-    arguments.check_field(option, "min_count", arguments.integer, most=_MOST_COUNT)
+    arguments.check_field(option, "min_count", arguments.integer, most=MOST_COUNT)
     arguments.check_field(option, "default_value", arguments.float32)
 
 

@@ -1,7 +1,11 @@
 """Streams tables into and out of `tf.train.Checkpoint`."""
 
 import collections
-from collections.abc import Iterator
+import contextlib
+import contextvars
+import secrets
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +14,9 @@ from tf_embedvar.internals import Trackable, register_checkpoint_saver
 from tf_embedvar.table import stream
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.resource import Resource
+
+_PACKAGE, _SAVER = "tf_embedvar", "Table"
+EXPORTED = "/.ATTRIBUTES/frames"  # ends a table's key in the variables of a SavedModel
 
 
 class StreamedRows(Trackable):
@@ -26,7 +33,46 @@ class StreamedRows(Trackable):
         """Takes the copy that an asynchronous checkpoint writes while training goes on."""
         if self not in object_map:
             object_map[self] = StreamedRows(self.resource.blank_twin())
-        stream.restore_all(object_map[self].resource.handle, stream.read_all(self.resource.handle))
+        stream.copy(self.resource.handle, object_map[self].resource.handle)
+
+
+class Follower:
+    """Makes the tables that it saves or restores record their changes, for as long as it lives."""
+
+    def __init__(self) -> None:
+        self.id = secrets.randbits(62) + 1
+        self.delta = False
+        self.tables: weakref.WeakSet[StreamedRows] = weakref.WeakSet()
+        weakref.finalize(self, _unfollow, self.id, self.tables).atexit = False
+
+    @contextlib.contextmanager
+    def following(self, delta: bool = False) -> Iterator[None]:
+        """Applies to checkpoints written or read inside it. With `delta`, they get the changes."""
+        self.delta, token = delta, _follower.set(self)
+        try:
+            yield
+        finally:
+            _follower.reset(token)
+
+
+_follower: contextvars.ContextVar[Follower | None] = contextvars.ContextVar(
+    "follower", default=None
+)
+
+
+def _unfollow(follower: int, tables: Iterable[StreamedRows]) -> None:
+    # A table that is collected along with its follower may be gone already.
+    for resource in [rows.resource for rows in tables if not rows.resource.closed]:
+        with tf.init_scope(), contextlib.suppress(tf.errors.FailedPreconditionError):
+            ops.embed_var_unfollow(resource.handle, follower)
+
+
+def _follow(tables: dict[str, StreamedRows]) -> tuple[int, bool]:
+    follower = _follower.get()
+    if follower is None:
+        return 0, False
+    follower.tables.update(tables.values())
+    return follower.id, follower.delta
 
 
 def _by_device(tables: dict[str, StreamedRows]) -> Iterator[tuple[str, list[str], list[tf.Tensor]]]:
@@ -39,35 +85,40 @@ def _by_device(tables: dict[str, StreamedRows]) -> Iterator[tuple[str, list[str]
 
 def _save(trackables: dict[str, StreamedRows], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     """Each task writes one bundle, which TensorFlow then merges into the checkpoint."""
-    prefixes: list[tf.Tensor] = []
+    prefix = tf.strings.regex_replace(file_prefix, f"-{_PACKAGE}.{_SAVER}$", "")
+    follower, delta = _follow(trackables)
+    parts: list[tf.Tensor] = []
     for device, keys, handles in _by_device(trackables):
-        prefix = tf.strings.join([file_prefix, f"_{len(prefixes)}"])
-        with (
-            tf.device(device),
-            tf.control_dependencies([ops.embed_var_save(prefix, keys, handles)]),
-        ):
-            prefixes.append(tf.identity(prefix))
-    return prefixes
+        part = tf.strings.join([file_prefix, f"_{len(parts)}"])
+        with tf.device(device):
+            saved = ops.embed_var_save(prefix, keys, follower, handles, part, delta)
+            with tf.control_dependencies([saved]):
+                parts.append(tf.identity(part))
+    return parts
+
+
+def read_exported(prefix: Any, key: str) -> tf.Tensor:
+    return tf.raw_ops.RestoreV2(
+        prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[tf.string]
+    )[0]
 
 
 def _restore(trackables: dict[str, StreamedRows], merged_prefix: tf.Tensor) -> None:
     streamed = {}
     for key, rows in trackables.items():
-        if key.endswith("/.ATTRIBUTES/frames"):  # the variables of a SavedModel
-            (frames,) = tf.raw_ops.RestoreV2(
-                prefix=merged_prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[tf.string]
-            )
-            stream.restore_all(rows.resource.handle, frames)
+        if key.endswith(EXPORTED):
+            stream.restore_all(rows.resource.handle, read_exported(merged_prefix, key))
         else:
             streamed[key] = rows
+    follower, _ = _follow(streamed)
     for device, keys, handles in _by_device(streamed):
         with tf.device(device):
-            ops.embed_var_restore(merged_prefix, keys, handles)
+            ops.embed_var_restore(merged_prefix, keys, follower, handles, resize=False)
 
 
 register_checkpoint_saver(
-    package="tf_embedvar",
-    name="Table",
+    package=_PACKAGE,
+    name=_SAVER,
     predicate=lambda trackable: isinstance(trackable, StreamedRows),
     save_fn=_save,
     restore_fn=_restore,

@@ -16,6 +16,11 @@ class Origin:
     seed: int = 0
     by_remainder: bool = False
 
+    @classmethod
+    def blank(cls, width: int) -> "Origin":
+        """For a table that is about to be restored into."""
+        return cls(tf.zeros([1, width]), by_remainder=True)
+
     @property
     def width(self) -> int:
         return self.sample.shape[1]

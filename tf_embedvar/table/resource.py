@@ -27,7 +27,7 @@ class Resource(tf.saved_model.experimental.TrackableResource):
 
     def blank_twin(self) -> "Resource":
         """Returns a table like this one, to be restored into."""
-        return Resource(self.name, self._blank_origin(), self.options)
+        return Resource(self.name, Origin.blank(self.width), self.options)
 
     def close(self) -> None:
         with tf.init_scope():
@@ -39,9 +39,6 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         if self.closed:
             raise ValueError(f"Table '{self.name}' was closed. Make a new layer.")
         return self.resource_handle
-
-    def _blank_origin(self) -> Origin:
-        return Origin(tf.zeros([1, self.width]), by_remainder=True)
 
     def _create(self, handle: tf.Tensor, origin: Origin, options: Options) -> None:
         numbers = options.numbers()
@@ -58,7 +55,7 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         )
 
     def _create_for_export(self, handle: tf.Tensor) -> None:
-        self._create(handle, self._blank_origin(), self.options.for_lookups())
+        self._create(handle, Origin.blank(self.width), self.options.for_lookups())
 
     def _create_resource(self) -> tf.Tensor:
         if tf.executing_eagerly():

@@ -1,7 +1,7 @@
 """A batch of a table's contents, as NumPy arrays."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,10 @@ class Rows:
         self.slots = {
             name: _matrix(f"slots[{name!r}]", slot, count) for name, slot in (slots or {}).items()
         }
+
+
+def not_empty(chunks: Iterable[Rows]) -> Iterator[Rows]:
+    return (rows for rows in chunks if len(rows.keys) or len(rows.filtered_keys))
 
 
 def merge_sorted(chunks: Sequence[Rows]) -> Rows:

@@ -1,6 +1,5 @@
 """The table: a row for each id, with its optimizer state and counts."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -18,7 +17,7 @@ from tf_embedvar.table.lookup import Use, lookup
 from tf_embedvar.table.options import Options
 from tf_embedvar.table.origin import Origin
 from tf_embedvar.table.resource import Resource
-from tf_embedvar.table.rows import Rows, merge_sorted
+from tf_embedvar.table.rows import Rows, merge_sorted, not_empty
 
 # For keys that arrive without slots, until an optimizer has said what it starts them at.
 _USUAL_INITIAL_SLOTS = {"accumulator": 0.1}
@@ -151,8 +150,7 @@ class Table(Trackable):
 
         If the table is trained meanwhile, each key that it holds throughout comes once and whole.
         """
-        chunks = self._all_chunks(arguments.integer(self._owner, "max_bytes", max_bytes))
-        return (rows for rows in chunks if len(rows.keys) or len(rows.filtered_keys))
+        return not_empty(self._all_chunks(arguments.integer(self._owner, "max_bytes", max_bytes)))
 
     def snapshot(self) -> Rows:
         """Returns a copy of the whole table, sorted by key."""
@@ -171,7 +169,7 @@ class Table(Trackable):
         self._resource.close()
 
     def _all_chunks(self, max_bytes: int) -> Iterator[Rows]:
-        return map(stream.decode, itertools.islice(stream.read(self.handle, max_bytes), 1, None))
+        return stream.rows_in(stream.read(self.handle, max_bytes))
 
     def _flat_keys(self, ids: Ids) -> tf.Tensor:
         keys = as_keys(self._owner, ids)

@@ -1,9 +1,8 @@
-// How a table reads out and takes in whole rows.
+// How a table takes in whole rows.
 
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/simd.h"
 #include "core/table.h"
 
 namespace embedvar {
@@ -28,96 +27,7 @@ Usage UsageIn(const Rows& rows, size_t i) {
   return rows.frequencies ? Usage(rows.frequencies[i], rows.versions[i]) : Usage(0, kNeverTrained);
 }
 
-// Puts the keys that have a row first, and returns the references.
-std::vector<Ref> FindRowsFirst(const KeyStore& store, Chunk* chunk) {
-  std::vector<int64_t>& keys = chunk->keys;
-  std::vector<Ref> refs = store.index.Find(keys.data(), keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) {
-    if (!HasRow(refs[i])) continue;
-    std::swap(keys[i], keys[chunk->count]);
-    std::swap(refs[i], refs[chunk->count++]);
-  }
-  return refs;
-}
-
-// Fills in the values of the chunk's rows, and the slots that its progress lists.
-void CopyRows(const KeyStore& store, const Ref* refs, Chunk* chunk) {
-  const size_t count = chunk->count, width = store.codec.width();
-  const size_t slot_width = TotalWidth(chunk->progress.slots);
-  chunk->values.resize(count * width);
-  chunk->slots.resize(count * slot_width);
-  const auto copy = [&](size_t i, const char* values, const float* slots) {
-    store.codec.Decode(values, chunk->values.data() + i * width);
-    std::copy_n(slots, slot_width, chunk->slots.data() + i * slot_width);
-  };
-
-  const size_t ahead = Lookahead(store.hot.row_bytes());
-  for (size_t i = 0; i < count; ++i) {
-    if (i + ahead < count && IsHot(refs[i + ahead])) store.hot.PrefetchRow(refs[i + ahead]);
-    if (IsHot(refs[i])) copy(i, store.hot.values(refs[i]), store.hot.slots(refs[i]));
-  }
-  if (!store.tier) return;
-  const Tier::Fetched cold = store.tier->Fetch(chunk->keys.data(), refs, count);
-  for (const auto [i, number] : cold.uses()) copy(i, cold.values(number), cold.slots(number));
-}
-
 }  // namespace
-
-void Table::RequireGeneration(uint64_t generation) const {
-  if (generation != generation_) {
-    Fail(Fault::kInterrupted, "the table was cleared or restored meanwhile. Try again.");
-  }
-}
-
-std::pair<Origin, uint64_t> Table::ReadOrigin() const {
-  const auto lock = LockToRead();
-  return {origin_, generation_};
-}
-
-Chunk Table::ReadChunk(uint64_t generation, uint64_t first_hash, size_t max_bytes,
-                       Detail detail) const {
-  const auto lock = LockToRead();
-  RequireGeneration(generation);
-  KeyStore& store = *keys_;
-  const bool everything = detail == Detail::kEverything, with_cells = everything && store.bloom;
-  Chunk chunk;
-  if (everything) chunk.progress = progress_;
-
-  uint64_t last_hash = kLastHash;
-  if (with_cells) {
-    max_bytes /= 2;
-    const size_t last =
-        (first_hash >> BucketRange::kShift) + max_bytes / store.bloom->bucket_bytes();
-    if (last >> kBucketBits == 0)
-      last_hash = last << BucketRange::kShift | kLastHash >> kBucketBits;
-  }
-  const size_t key_bytes =
-      (width() + TotalWidth(chunk.progress.slots)) * sizeof(float) + 3 * sizeof(int64_t);
-  chunk.first_hash = first_hash;
-  chunk.last_hash = store.index.Scan(first_hash, last_hash, max_bytes / key_bytes + 1, &chunk.keys);
-  const std::vector<Ref> refs = FindRowsFirst(store, &chunk);
-  CopyRows(store, refs.data(), &chunk);
-  if (!everything) {
-    chunk.keys.resize(chunk.count);
-    return chunk;
-  }
-
-  chunk.frequencies.resize(refs.size());
-  chunk.versions.resize(refs.size());
-  for (size_t i = 0; i < refs.size(); ++i) {
-    const Usage usage = store.usage(refs[i]);
-    chunk.frequencies[i] = usage.frequency();
-    chunk.versions[i] = usage.version();
-  }
-  if (with_cells) {
-    const BucketRange buckets(chunk.first_hash, chunk.last_hash);
-    const Cells cells = store.bloom->Read(buckets);
-    chunk.cell_blocks = cells.blocks;
-    chunk.cell_bytes = cells.cell_bytes;
-    chunk.cells.assign(cells.data, buckets.count * cells.bucket_bytes());
-  }
-  return chunk;
-}
 
 void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
   const auto lock = LockToWrite();
@@ -138,7 +48,8 @@ void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
 }
 
 // `progress` becomes the table's, and its slots those of every row. A key that comes as waiting
-// gets a fresh row if this table would have admitted it.
+// gets a fresh row if this table would have admitted it. In a restore, keys without usage keep
+// theirs.
 void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progress progress) {
   codec_.RequireInRange(rows.values, rows.count * width());
   KeyStore& store = *keys_;
@@ -163,6 +74,7 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
       count, [&](size_t i) { return rows.keys[i]; },
       [&](size_t i) {
         const int64_t key = rows.keys[i];
+        store.Note(key);
         Ref ref = store.index.Find(key);  // again, since keys may repeat
         if (!admitted(i) && store.bloom) {
           store.Erase(&key, 1);
@@ -170,7 +82,7 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
         }
         RowStore* home = admitted(i) ? &store.hot : &store.waiting;
         if (ref == kAbsent || &store.StoreOf(ref) != home) ref = store.Move(key, ref, home);
-        home->usage(ref) = UsageIn(rows, i);
+        if (rows.frequencies || !restoring_) home->usage(ref) = UsageIn(rows, i);
         if (!admitted(i)) return;
         if (store.tier) store.tier->MarkChanged(&ref, 1);
         if (i < rows.count) {
@@ -201,19 +113,62 @@ uint64_t Table::BeginRestore(Origin origin) {
 }
 
 void Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows& rows,
-                         BucketRange buckets, const Cells& cells) {
+                         const Rows& removed, const Cells& cells) {
   saved.Validate(width());
   Progress progress = saved;
   progress.clock = std::max(progress.clock, ValidateUsage(rows));
-  std::unique_lock lock(mutex_);
+  const std::unique_lock lock(mutex_);
   RequireGeneration(generation);
+  keys_->Erase(removed.keys, removed.count);
   WriteLocked(rows, saved.slots, std::move(progress));
-  if (keys_->bloom) keys_->bloom->Write(buckets, cells);
+  if (keys_->bloom) keys_->bloom->Merge(cells);
+}
+
+void Table::ClearCells(uint64_t generation) {
+  const std::unique_lock lock(mutex_);
+  RequireGeneration(generation);
+  if (keys_->bloom) keys_->bloom = Bloom(options_.admission);
+}
+
+// Each key goes where it will end up, so that waiting for its row takes no memory of its own.
+void Table::Announce(uint64_t generation, const Rows& rows) {
+  const int64_t newest = ValidateUsage(rows);
+  const std::unique_lock lock(mutex_);
+  RequireGeneration(generation);
+  progress_.clock = std::max(progress_.clock, newest);
+  KeyStore& store = *keys_;
+  RowStore& home = store.tier ? store.cold : store.hot;
+  store.index.Reserve(rows.keys, rows.count);
+  home.Reserve(rows.count);
+  store.index.ForKeys(
+      rows.count, [&](size_t i) { return rows.keys[i]; },
+      [&](size_t i) {
+        const Ref ref = store.Move(rows.keys[i], store.index.Find(rows.keys[i]), &home);
+        home.usage(ref) = UsageIn(rows, i);
+        if (store.tier) home.note<Tier::ColdNote>(ref) = {kNowhere, false};
+      });
+}
+
+void Table::FillAnnounced(uint64_t generation, const Progress& saved, const Rows& rows) {
+  const std::unique_lock lock(mutex_);
+  RequireGeneration(generation);
+  std::vector<Slot> given = saved.slots;
+  if (KeptSlots(saved, progress_).empty()) {  // another optimizer took over during the save
+    for (Slot& slot : given) slot.name.clear();
+  }
+  WriteLocked(rows, given, progress_);
 }
 
 void Table::FinishRestore(uint64_t generation) {
-  std::unique_lock lock(mutex_);
+  const std::unique_lock lock(mutex_);
   RequireGeneration(generation);
+  const RowStore& cold = keys_->cold;
+  for (Ref ref = cold.begin(); ref < cold.end(); ++ref) {
+    if (!cold.usage(ref).vacant() && cold.note<Tier::ColdNote>(ref).place == kNowhere) {
+      Fail(Fault::kDamaged, "the saved table lists a key without its row.");
+    }
+  }
+  keys_->Shrink();
   restoring_ = false;
 }
 

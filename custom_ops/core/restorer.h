@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "core/frame.h"
+#include "core/stream.h"
+
+namespace embedvar {
+
+// Replaces a table's contents with those of a whole stream and the deltas that follow it, and
+// checks that nothing is missing.
+class Restorer {
+ public:
+  // With `resize`, rows of another width keep their leading columns, and the table its origin.
+  explicit Restorer(Table* table, bool resize = false) : table_(table), resize_(resize) {}
+
+  void Take(const Frame& frame);
+
+  // A stream that links segments needs their sizes in bytes before it. After it, each is given from
+  // start to end, in pieces of whole records. The record size is 0 for one that it does not link.
+  void ExpectSegments(std::vector<uint64_t> sizes) { segment_sizes_ = std::move(sizes); }
+  size_t RecordSize(uint32_t segment) const;
+  void TakeRecords(uint32_t segment, std::string_view records, Checksum checksum);
+
+  void RequireComplete() const;
+  // Returns the id of the last stream.
+  uint64_t Finish();
+
+ private:
+  struct Segment {
+    Progress progress;  // when it was linked
+    RowType row_type;
+    std::vector<uint32_t> wanted;  // as bits
+    size_t next_record = 0;
+  };
+
+  void Begin(const Frame& frame);
+  void TakeLinks(const Frame& frame);
+  template <class Use>
+  void WithResized(const Progress& saved, Rows rows, const Use& use) const;
+
+  Table* table_;
+  bool resize_;
+  Cursor cursor_ = {};
+  size_t width_ = 0;  // of the stream
+  Origin own_origin_;
+  std::vector<uint64_t> segment_sizes_;
+  std::map<uint32_t, Segment> segments_;
+  size_t awaited_ = 0;        // linked keys without their row yet,
+  uint64_t awaited_sum_ = 0;  // and the sum of their hashes
+};
+
+}  // namespace embedvar

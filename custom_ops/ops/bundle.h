@@ -1,0 +1,101 @@
+// Tables as entries of a TensorFlow checkpoint. docs/format.md describes the entries.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/kernel.h"
+#include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
+
+namespace embedvar {
+
+std::string FrameKey(const std::string& table_key, size_t number);
+std::string SegmentKey(const std::string& table_key, size_t number);
+
+// Runs `work`, and puts the file's name on whatever it throws.
+template <class Work>
+auto AboutFile(const std::string& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    Fail(error.fault(), "'", path, "': ", error.what());
+  } catch (const absl::Status& status) {
+    throw absl::Status(status.code(), "'" + path + "': " + std::string(status.message()));
+  }
+}
+
+// A stretch of a file, which is known to be that long.
+class Extent {
+ public:
+  // `checksum` is its masked CRC-32C, if that is known.
+  Extent(tf::Env* env, std::string path, uint64_t offset, uint64_t size,
+         std::optional<uint32_t> checksum);
+
+  const std::string& path() const { return path_; }
+  uint64_t size() const { return size_; }
+
+  // Calls use(bytes) for pieces that are whole multiples of `unit`, but perhaps for the last, which
+  // it gets only if the checksum is right. Returns the checksum.
+  uint32_t ForPieces(size_t unit, const std::function<void(std::string_view)>& use) const;
+  void ForAll(const std::function<void(std::string_view)>& use) const {
+    ForPieces(std::max<size_t>(size_, 1), use);
+  }
+
+ private:
+  std::string path_;
+  uint64_t offset_, size_;
+  std::optional<uint32_t> checksum_;
+  std::unique_ptr<tf::RandomAccessFile> file_;
+};
+
+class SavedBundle {
+ public:
+  SavedBundle(tf::Env* env, std::string prefix);
+
+  const std::string& prefix() const { return prefix_; }
+  int shards() const { return shards_; }
+  // Where an entry of bytes lies, if there is one.
+  std::optional<Extent> Find(const std::string& key);
+
+ private:
+  tf::Env* env_;
+  std::string prefix_;
+  tf::BundleReader reader_;
+  int shards_ = 0;
+};
+
+// Writes one bundle at `prefix`. Its files go again unless it is finished.
+class NewBundle {
+ public:
+  NewBundle(tf::Env* env, std::string prefix, bool may_link);
+  ~NewBundle();
+
+  void Add(const std::string& key, const std::string& bytes);
+  // Makes a segment a shard of the bundle, by a hard link, and numbers it within `table_key`.
+  // Returns nothing where the file system cannot.
+  std::optional<uint32_t> Link(const std::string& table_key, const SealedSegment& segment);
+  void Finish();
+
+ private:
+  struct Linked {
+    std::string key, source, prefix;
+    size_t count, record_size;
+  };
+
+  void WriteIndexOf(const Linked& linked) const;
+  void DeleteFiles() const;
+
+  tf::Env* env_;
+  std::string prefix_, frames_prefix_;
+  bool may_link_, finished_ = false;
+  std::optional<tf::BundleWriter> writer_;
+  std::vector<Linked> linked_;
+  std::map<std::string, uint32_t> numbers_, counts_;  // by path, and by table
+};
+
+// When a checkpoint is written over with another number of shards, TensorFlow leaves the old ones.
+void DeleteStrayShards(tf::Env* env, const std::string& prefix);
+
+}  // namespace embedvar
