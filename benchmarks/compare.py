@@ -14,6 +14,7 @@ from environments import python_for
 
 HASH_PEERS = ("tfra", "deepray")
 PEERS = (*HASH_PEERS, "tf_dense", "fbgemm")
+FAR_BEHIND = 1.7  # a system this much slower than the best rival is measured only once
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ SUITES = {
         "Milliseconds a step, other shapes",
         [
             Case("`criteo`, width 20", "criteo", {"dim": 20}),
-            Case("`criteo`, width 100, batch 2,000", "criteo", {"dim": 100, "batch": 2000}),
+            Case("`criteo`, width 100", "criteo", {"dim": 100}),
             Case("`criteo`, batch 1,024", "criteo", {"batch": 1024}),
             Case("`criteo`, batch 16,384", "criteo", {"batch": 16384, "steps": 30}),
             Case("`wide`, width 20", "wide", {"dim": 20}),
@@ -60,7 +61,6 @@ SUITES = {
             Case("`bags` of 5, width 100", "bags", {"dim": 100, "bag": 5}),
             Case("`bags` of 75, width 20", "bags", {"dim": 20, "bag": 75, "batch": 512}),
         ],
-        others=["ours:stacked"],
     ),
     "new": Suite(
         "Milliseconds a step in which every key is new",
@@ -74,7 +74,7 @@ SUITES = {
     ),
     "ssd": Suite(
         "Milliseconds a step with a tenth of each large table in memory",
-        [*plain("criteo"), Case("`criteo`, 600 steps", "criteo", {"steps": 600})],
+        plain("criteo"),
         rivals=["deepray:ssd"],
         subject="ssd:cached",
         others=["ours", "ssd:uncached", "ssd:rocksdb"],
@@ -109,6 +109,9 @@ def run(suite: Suite, rounds: int, without: Sequence[str]) -> None:
         times = defaultdict(list)
         for _ in range(rounds):  # in turns, so that a drift of the machine reaches all alike
             for column in columns:
+                first = {name: times[name][0] for name in times}
+                if column in first and first[column] > FAR_BEHIND * min(first[r] for r in rivals):
+                    continue
                 times[column].append(measure(column, case))
         print(case.label, dict(times), file=sys.stderr)
         medians = {column: statistics.median(times[column]) for column in columns}

@@ -36,9 +36,19 @@ def report(label: str, work) -> None:
     print(json.dumps({"what": label, "seconds": seconds, "extra_mb": extra}), flush=True)
 
 
-def round_trip(label: str, source, target, path: str) -> None:
-    report(f"{label} save", lambda: tf.train.Checkpoint(x=source).write(path))
-    report(f"{label} restore", lambda: tf.train.Checkpoint(x=target).read(path))
+def round_trip(label: str, tables: list, save, restore) -> None:
+    """Restores into the same tables, once they have been cleared."""
+    sizes = [int(table.size()) for table in tables]
+    report(f"{label} save", save)
+    for table in tables:
+        table.clear()
+    report(f"{label} restore", restore)
+    assert [int(table.size()) for table in tables] == sizes
+
+
+def by_checkpoint(saved, path: str) -> tuple:
+    checkpoint = tf.train.Checkpoint(saved=saved)
+    return lambda: checkpoint.write(path), lambda: checkpoint.read(path)
 
 
 def run_tfra(rows: int, folder: str) -> None:
@@ -48,7 +58,7 @@ def run_tfra(rows: int, folder: str) -> None:
     for keys in workloads.fill_chunks(rows):
         for table in tables:
             table.upsert(keys, tf.fill([len(keys), WIDTH], 0.1))
-    round_trip("TFRA", tables, tables, f"{folder}/ckpt")
+    round_trip("TFRA", tables, *by_checkpoint(tables, f"{folder}/ckpt"))
 
 
 def run_ours(rows: int, folder: str) -> None:
@@ -73,11 +83,14 @@ def run_ours(rows: int, folder: str) -> None:
 
     model, block = fill(make(), rows), os.urandom(25_000 * (2 * WIDTH * 4 + 24))
     report("plain write", write_plainly)
-    round_trip("Checkpoint", model, make(), f"{folder}/ckpt")
-    report(".weights.h5 save", lambda: model.save_weights(f"{folder}/a.weights.h5"))
-    twin = make()
-    report(".weights.h5 restore", lambda: twin.load_weights(f"{folder}/a.weights.h5"))
-    twin.layers[0].table.close()
+    tables, weights = [model.layers[0].table], f"{folder}/a.weights.h5"
+    round_trip("Checkpoint", tables, *by_checkpoint(model, f"{folder}/ckpt"))
+    round_trip(
+        ".weights.h5",
+        tables,
+        lambda: model.save_weights(weights),
+        lambda: model.load_weights(weights),
+    )
 
     manager = ev.checkpoint.IncrementalManager(tf.train.Checkpoint(model), f"{folder}/deltas")
     manager.save()
@@ -85,7 +98,9 @@ def run_ours(rows: int, folder: str) -> None:
         fill(model, changed)
         report(f"delta of {changed} rows", manager.save_delta)
     storage = ev.Storage(rows * 2 * WIDTH * 4 // 10, f"{folder}/ssd")
-    round_trip("SSD tier", fill(make(storage), rows), make(storage), f"{folder}/tiered")
+    tables[0].close()
+    model = fill(make(storage), rows)
+    round_trip("SSD tier", [model.layers[0].table], *by_checkpoint(model, f"{folder}/tiered"))
 
 
 if __name__ == "__main__":

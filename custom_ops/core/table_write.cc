@@ -57,7 +57,8 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
   const auto admitted = [&](size_t i) {
     return i < rows.count || UsageIn(rows, i).frequency() >= options_.admission.min_count;
   };
-  std::vector<Ref> refs = store.index.Find(rows.keys, count);
+  // In a restore nearly all keys are new, and reserving for all saves a search.
+  const auto refs = restoring_ ? std::vector<Ref>(count) : store.index.Find(rows.keys, count);
   size_t new_rows = 0;
   for (size_t i = 0; i < count; ++i)
     new_rows += admitted(i) && (!IsHot(refs[i]) || i >= rows.count);

@@ -68,6 +68,17 @@ class Workers {
             [&](size_t i) { task(i * step, std::min(count, (i + 1) * step)); });
   }
 
+  // Calls consume(*item) for each item that `produce` returns, until one is empty, and meanwhile
+  // produces the next.
+  template <class Produce, class Consume>
+  void Pipeline(const Produce& produce, const Consume& consume) const {
+    for (auto item = produce(); item;) {
+      decltype(item) next;
+      ForEach(2, [&](size_t task) { task == 0 ? consume(*item) : void(next = produce()); });
+      item = std::move(next);
+    }
+  }
+
   // Costs are in floats moved. Finding a key counts as one or two cache lines of them.
   static constexpr size_t kKeyCost = 24;
   static constexpr size_t kTaskCost = 1 << 17;

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/record.h"
@@ -13,6 +12,8 @@
 
 namespace embedvar {
 namespace {
+
+uint32_t Masked(absl::crc32c_t crc) { return tf::crc32c::Mask(static_cast<uint32_t>(crc)); }
 
 // Calls visit(path) for the files whose paths start so. A glob would misread some folders' names.
 template <class Visit>
@@ -46,24 +47,33 @@ Extent::Extent(tf::Env* env, std::string path, uint64_t offset, uint64_t size,
   });
 }
 
+void Extent::Read(uint64_t start, size_t size, char* out, absl::crc32c_t* crc) const {
+  absl::string_view got;
+  Check(file_->Read(offset_ + start, got, absl::MakeSpan(out, size)));
+  if (got.data() != out) got.copy(out, size);
+  *crc = absl::ConcatCrc32c(*crc, absl::crc32c_t{Crc32c(out, size)}, size);
+  if (start + size == size_ && checksum_ && *checksum_ != Masked(*crc)) {
+    Fail(Fault::kDamaged, "the file is damaged or from another save: a checksum does not match.");
+  }
+}
+
+Scratch<char> Extent::ReadAll() const {
+  Scratch<char> bytes(size_);
+  absl::crc32c_t crc{0};
+  Read(0, size_, bytes.data(), &crc);
+  return bytes;
+}
+
 uint32_t Extent::ForPieces(size_t unit, const std::function<void(std::string_view)>& use) const {
-  const uint64_t step = std::min<uint64_t>(std::max(kFrameBytes / unit * unit, unit), size_);
+  const uint64_t step = std::min<uint64_t>((kFrameBytes / unit + 1) * unit, size_);
   const Scratch<char> buffer(step);
   absl::crc32c_t crc{0};
-  for (uint64_t start = 0;;) {
+  for (uint64_t start = 0; start < size_; start += step) {
     const size_t size = std::min(step, size_ - start);
-    absl::string_view got;
-    Check(file_->Read(offset_ + start, got, absl::MakeSpan(buffer.data(), size)));
-    if (got.data() != buffer.data()) got.copy(buffer.data(), size);  // for its alignment
-    crc = absl::ConcatCrc32c(crc, absl::crc32c_t{Crc32c(buffer.data(), size)}, size);
-    const uint32_t checksum = tf::crc32c::Mask(static_cast<uint32_t>(crc));
-    const bool is_last = (start += size) == size_;
-    if (is_last && checksum != checksum_.value_or(checksum)) {
-      Fail(Fault::kDamaged, "the file is damaged or from another save: a checksum does not match.");
-    }
+    Read(start, size, buffer.data(), &crc);
     use({buffer.data(), size});
-    if (is_last) return checksum;
   }
+  return Masked(crc);
 }
 
 SavedBundle::SavedBundle(tf::Env* env, std::string prefix)
@@ -89,17 +99,14 @@ std::optional<Extent> SavedBundle::Find(const std::string& key) {
                 entry.size(), entry.crc32c());
 }
 
-NewBundle::NewBundle(tf::Env* env, std::string prefix, bool may_link)
-    : env_(env),
-      prefix_(std::move(prefix)),
-      frames_prefix_(prefix_ + (may_link ? ".frames" : "")),
-      may_link_(may_link) {
+NewBundle::NewBundle(tf::Env* env, std::string prefix) : env_(env), prefix_(std::move(prefix)) {
   DeleteFiles();  // of a save that was killed
-  AboutFile(prefix_, [&] { Check(writer_.emplace(env, frames_prefix_).status()); });
+  env->RecursivelyCreateDir(std::string(tf::io::Dirname(prefix_))).IgnoreError();
+  Check(env->NewWritableFile(tf::DataFilename(prefix_, 0, 1), &frames_));
 }
 
 NewBundle::~NewBundle() {
-  writer_.reset();
+  frames_.reset();
   if (!finished_) DeleteFiles();
 }
 
@@ -108,68 +115,76 @@ void NewBundle::DeleteFiles() const {
              [&](const std::string& path) { env_->DeleteFile(path).IgnoreError(); });
 }
 
+void NewBundle::List(const std::string& key, int shard, uint64_t offset, uint64_t size,
+                     uint32_t checksum) {
+  tf::BundleEntryProto entry;
+  entry.set_dtype(tf::DT_UINT8);
+  ShapeOf({static_cast<int64_t>(size)}).AsProto(entry.mutable_shape());
+  entry.set_shard_id(shard);
+  entry.set_offset(offset);
+  entry.set_size(size);
+  entry.set_crc32c(checksum);
+  entries_[key] = entry.SerializeAsString();
+}
+
 void NewBundle::Add(const std::string& key, const std::string& bytes) {
-  const tf::Tensor tensor(tf::DT_UINT8, {static_cast<int64_t>(bytes.size())});
-  if (!tensor.IsInitialized()) throw std::bad_alloc();
-  std::copy(bytes.begin(), bytes.end(), static_cast<char*>(tensor.data()));
-  AboutFile(prefix_, [&] { Check(writer_->Add(key, tensor)); });
+  Check(frames_->Append(bytes));
+  List(key, 0, frames_size_, bytes.size(), MaskedCrc32c(bytes.data(), bytes.size()));
+  frames_size_ += bytes.size();
 }
 
 std::optional<uint32_t> NewBundle::Link(const std::string& table_key,
                                         const SealedSegment& segment) {
   if (const auto known = numbers_.find(segment.path); known != numbers_.end()) return known->second;
   if (!may_link_) return {};
-  const std::string prefix = absl::StrCat(prefix_, ".segment", linked_.size());
-  may_link_ = link(segment.path.c_str(), tf::DataFilename(prefix, 0, 1).c_str()) == 0;
+  const std::string path = absl::StrCat(prefix_, ".segment", linked_.size());
+  may_link_ = link(segment.path.c_str(), path.c_str()) == 0;
   if (!may_link_) return {};
   const uint32_t number = numbers_[segment.path] = counts_[table_key]++;
   linked_.push_back(
-      {SegmentKey(table_key, number), segment.path, prefix, segment.count, segment.record_size});
+      {SegmentKey(table_key, number), segment.path, path, segment.count, segment.record_size});
   return number;
 }
 
 // Reads the segment through, so that a save fails rather than keep a damaged one.
-void NewBundle::WriteIndexOf(const Linked& linked) const {
-  const uint64_t size = linked.count * linked.record_size;
-  const uint32_t checksum = AboutFile(linked.source, [&] {
-    const Extent extent(env_, tf::DataFilename(linked.prefix, 0, 1), 0, size, {});
-    return extent.ForPieces(linked.record_size, [&](std::string_view piece) {
-      for (; !piece.empty(); piece.remove_prefix(linked.record_size)) {
-        if (record::IsSound(piece.substr(0, linked.record_size), MaskedCrc32c)) continue;
-        Fail(Fault::kDamaged, "a row does not match its checksum. Restore a checkpoint.");
-      }
-    });
+uint32_t NewBundle::Verify(const Linked& linked) const {
+  const size_t size = linked.record_size;
+  return Extent(env_, linked.path, 0, linked.count * size, {}).ForPieces(size, [&](auto piece) {
+    for (; !piece.empty(); piece.remove_prefix(size)) {
+      if (record::IsSound(piece.substr(0, size), MaskedCrc32c)) continue;
+      Fail(Fault::kDamaged, "a row does not match its checksum. Restore a checkpoint.");
+    }
   });
+}
 
+void NewBundle::WriteIndex() const {
   tf::BundleHeaderProto header;
-  header.set_num_shards(1);
+  header.set_num_shards(1 + linked_.size());
   header.mutable_version()->set_producer(tf::kTensorBundleVersion);
-  tf::BundleEntryProto entry;
-  entry.set_dtype(tf::DT_UINT8);
-  ShapeOf({static_cast<int64_t>(size)}).AsProto(entry.mutable_shape());
-  entry.set_size(size);
-  entry.set_crc32c(checksum);
   std::unique_ptr<tf::WritableFile> file;
-  Check(env_->NewWritableFile(tf::MetaFilename(linked.prefix), &file));
+  Check(env_->NewWritableFile(tf::MetaFilename(prefix_), &file));
   tf::table::Options options;
   options.compression = tf::table::kNoCompression;
   tf::table::TableBuilder builder(options, file.get());
   builder.Add(tf::kHeaderEntryKey, header.SerializeAsString());
-  builder.Add(linked.key, entry.SerializeAsString());
+  for (const auto& [key, entry] : entries_) builder.Add(key, entry);
   Check(builder.Finish());
   Check(file->Close());
 }
 
 void NewBundle::Finish() {
-  AboutFile(prefix_, [&] {
-    Check(writer_->Finish());
-    std::vector<tf::tstring> parts = {frames_prefix_};
-    for (const Linked& linked : linked_) {
-      WriteIndexOf(linked);
-      parts.push_back(linked.prefix);
-    }
-    if (frames_prefix_ != prefix_) Check(tf::MergeBundles(env_, parts, prefix_));
-  });
+  Check(frames_->Close());
+  const int shards = 1 + linked_.size();
+  if (shards > 1) {
+    Check(env_->RenameFile(tf::DataFilename(prefix_, 0, 1), tf::DataFilename(prefix_, 0, shards)));
+  }
+  for (int shard = 1; shard < shards; ++shard) {
+    const Linked& linked = linked_[shard - 1];
+    const uint32_t checksum = AboutFile(linked.source, [&] { return Verify(linked); });
+    List(linked.key, shard, 0, linked.count * linked.record_size, checksum);
+    Check(env_->RenameFile(linked.path, tf::DataFilename(prefix_, shard, shards)));
+  }
+  WriteIndex();
   finished_ = true;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/crc/crc32c.h"
 #include "ops/kernel.h"
 #include "tensorflow/core/util/tensor_bundle/tensor_bundle.h"
 
@@ -36,14 +37,15 @@ class Extent {
   const std::string& path() const { return path_; }
   uint64_t size() const { return size_; }
 
-  // Calls use(bytes) for pieces that are whole multiples of `unit`, but perhaps for the last, which
-  // it gets only if the checksum is right. Returns the checksum.
+  Scratch<char> ReadAll() const;
+  // Calls use(bytes) for pieces that are whole multiples of `unit`, but perhaps for the last.
+  // Returns the checksum.
   uint32_t ForPieces(size_t unit, const std::function<void(std::string_view)>& use) const;
-  void ForAll(const std::function<void(std::string_view)>& use) const {
-    ForPieces(std::max<size_t>(size_, 1), use);
-  }
 
  private:
+  // Extends `crc`, and checks it at the end.
+  void Read(uint64_t start, size_t size, char* out, absl::crc32c_t* crc) const;
+
   std::string path_;
   uint64_t offset_, size_;
   std::optional<uint32_t> checksum_;
@@ -66,10 +68,11 @@ class SavedBundle {
   int shards_ = 0;
 };
 
-// Writes one bundle at `prefix`. Its files go again unless it is finished.
+// Writes one bundle at `prefix`, whose files go again unless it is finished. Unlike TensorFlow's
+// writer, it can take in files as they are. Add and Link may run beside each other.
 class NewBundle {
  public:
-  NewBundle(tf::Env* env, std::string prefix, bool may_link);
+  NewBundle(tf::Env* env, std::string prefix);
   ~NewBundle();
 
   void Add(const std::string& key, const std::string& bytes);
@@ -80,17 +83,21 @@ class NewBundle {
 
  private:
   struct Linked {
-    std::string key, source, prefix;
+    std::string key, source, path;
     size_t count, record_size;
   };
 
-  void WriteIndexOf(const Linked& linked) const;
+  void List(const std::string& key, int shard, uint64_t offset, uint64_t size, uint32_t checksum);
+  uint32_t Verify(const Linked& linked) const;
+  void WriteIndex() const;
   void DeleteFiles() const;
 
   tf::Env* env_;
-  std::string prefix_, frames_prefix_;
-  bool may_link_, finished_ = false;
-  std::optional<tf::BundleWriter> writer_;
+  std::string prefix_;
+  bool may_link_ = true, finished_ = false;
+  std::unique_ptr<tf::WritableFile> frames_;
+  uint64_t frames_size_ = 0;
+  std::map<std::string, std::string> entries_;
   std::vector<Linked> linked_;
   std::map<std::string, uint32_t> numbers_, counts_;  // by path, and by table
 };

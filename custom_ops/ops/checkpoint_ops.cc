@@ -51,39 +51,47 @@ REGISTER_OP("EmbedVarSave").EV_CHECKPOINT_SIGNATURE.Input("part: string").Input(
 class SaveKernel : public Kernel {
   using Kernel::Kernel;
 
-  void Run(tf::OpKernelContext* context, Workers) override {
+  void Run(tf::OpKernelContext* context, Workers workers) override {
     const CheckpointInputs inputs(context);
     const int last = context->num_inputs() - 1;
     const bool delta = Scalar<bool>(context->input(last), "delta");
-    const bool tiered = std::any_of(inputs.tables.begin(), inputs.tables.end(),
-                                    [](const TablePtr& one) { return one->table.tiered(); });
     DeleteStrayShards(context->env(), inputs.prefix);
-    NewBundle bundle(context->env(), Scalar<tf::tstring>(context->input(last - 1), "part"), tiered);
+    NewBundle bundle(context->env(), Scalar<tf::tstring>(context->input(last - 1), "part"));
     inputs.ForEachTable([&](Table& table, const SavePoint& here) {
       Table::ChunkRequest request{kFrameBytes};
       request.link = [&](const SealedSegment& segment) { return bundle.Link(here.key, segment); };
       std::optional<FollowedStream> followed;
       if (inputs.follower != 0) followed.emplace(&table, inputs.follower, here, delta);
       Cursor cursor = {};
-      for (size_t number = 0; !cursor.finished; ++number) {
-        bundle.Add(FrameKey(here.key, number),
-                   followed ? followed->ReadFrame(request, MaskedCrc32c, &cursor)
-                            : ReadFrame(table, request, MaskedCrc32c, &cursor));
-      }
+      size_t number = 0;
+      const auto read = [&]() -> std::optional<std::string> {
+        if (cursor.finished) return {};
+        return followed ? followed->ReadFrame(request, MaskedCrc32c, &cursor)
+                        : ReadFrame(table, request, MaskedCrc32c, &cursor);
+      };
+      workers.Pipeline(
+          read, [&](const std::string& frame) { bundle.Add(FrameKey(here.key, number++), frame); });
     });
     bundle.Finish();
   }
 };
 EV_REGISTER_KERNEL("EmbedVarSave", SaveKernel);
 
-template <class Use>
-bool WithFrame(SavedBundle* bundle, const std::string& key, size_t number, const Use& use) {
+struct SavedFrame {
+  explicit SavedFrame(const Extent& extent)
+      : path(extent.path()),
+        bytes(extent.ReadAll()),
+        frame({bytes.data(), extent.size()}, MaskedCrc32c) {}
+
+  std::string path;
+  Scratch<char> bytes;
+  Frame frame;
+};
+
+std::optional<SavedFrame> LoadFrame(SavedBundle* bundle, const std::string& key, size_t number) {
   const std::optional<Extent> extent = bundle->Find(FrameKey(key, number));
-  if (!extent) return false;
-  AboutFile(extent->path(), [&] {
-    extent->ForAll([&](std::string_view bytes) { use(Frame(bytes, MaskedCrc32c)); });
-  });
-  return true;
+  if (!extent) return {};
+  return AboutFile(extent->path(), [&] { return SavedFrame(*extent); });
 }
 
 // Returns the prefix and key of each stream that a table needs, from the last back to a whole one.
@@ -95,24 +103,26 @@ std::vector<std::pair<std::string, std::string>> ChainOf(tf::Env* env, const std
     const auto [path, table_key] = chain[k];
     if (!seen.insert(path).second) Fail(Fault::kDamaged, "'", path, "' is its own ancestor.");
     SavedBundle bundle(env, path);
-    const bool found = WithFrame(&bundle, table_key, 0, [&](const Frame& frame) {
-      if (frame.kind != Frame::kDelta) return;
-      chain.emplace_back(tf::io::JoinPath(tf::io::Dirname(prefix), frame.parent.file),
-                         frame.parent.key);
-    });
-    if (!found)
+    const std::optional<SavedFrame> first = LoadFrame(&bundle, table_key, 0);
+    if (!first)
       Fail(Fault::kDamaged, "'", path, "' is damaged, or has no table '", table_key, "'.");
+    if (first->frame.kind != Frame::kDelta) break;
+    const SavePoint& parent = first->frame.parent;
+    chain.emplace_back(tf::io::JoinPath(tf::io::Dirname(prefix), parent.file), parent.key);
   }
   return chain;
 }
 
-void TakeStream(SavedBundle* bundle, const std::string& key, Restorer* restorer) {
+void TakeStream(SavedBundle* bundle, const std::string& key, Restorer* restorer, Workers workers) {
   std::vector<uint64_t> sizes;
   while (const auto extent = bundle->Find(SegmentKey(key, sizes.size())))
     sizes.push_back(extent->size());
   restorer->ExpectSegments(sizes);
-  const auto take = [&](const Frame& frame) { restorer->Take(frame); };
-  for (size_t number = 0; WithFrame(bundle, key, number, take);) ++number;
+  size_t frames = 0;
+  workers.Pipeline([&] { return LoadFrame(bundle, key, frames++); },
+                   [&](const SavedFrame& saved) {
+                     AboutFile(saved.path, [&] { restorer->Take(saved.frame); });
+                   });
   for (uint32_t number = 0; const size_t size = restorer->RecordSize(number); ++number) {
     const std::optional<Extent> extent = bundle->Find(SegmentKey(key, number));
     AboutFile(extent->path(), [&] {
@@ -129,7 +139,7 @@ REGISTER_OP("EmbedVarRestore").EV_CHECKPOINT_SIGNATURE.Input("resize: bool");
 class RestoreKernel : public Kernel {
   using Kernel::Kernel;
 
-  void Run(tf::OpKernelContext* context, Workers) override {
+  void Run(tf::OpKernelContext* context, Workers workers) override {
     const CheckpointInputs inputs(context);
     const bool resize = Scalar<bool>(context->input(context->num_inputs() - 1), "resize");
     inputs.ForEachTable([&](Table& table, SavePoint here) {
@@ -137,7 +147,7 @@ class RestoreKernel : public Kernel {
       Restorer restorer(&table, resize);
       for (auto link = chain.rbegin(); link != chain.rend(); ++link) {
         SavedBundle bundle(context->env(), link->first);
-        TakeStream(&bundle, link->second, &restorer);
+        TakeStream(&bundle, link->second, &restorer, workers);
       }
       here.stream_id = AboutFile(inputs.prefix, [&] { return restorer.Finish(); });
       if (inputs.follower != 0) table.Follow(inputs.follower, here);
@@ -176,10 +186,8 @@ class ReadEntryKernel : public Kernel {
     const std::string key = Scalar<tf::tstring>(context->input(1), "key");
     const std::optional<Extent> extent = bundle.Find(key);
     if (!extent) Fail(Fault::kDamaged, "'", bundle.prefix(), "' has no entry '", key, "'.");
-    AboutFile(extent->path(), [&] {
-      extent->ForAll(
-          [&](std::string_view bytes) { *Data<tf::tstring>(Output(context, 0, {})) = bytes; });
-    });
+    const Scratch<char> bytes = AboutFile(extent->path(), [&] { return extent->ReadAll(); });
+    Data<tf::tstring>(Output(context, 0, {}))->assign(bytes.data(), extent->size());
   }
 };
 EV_REGISTER_KERNEL("EmbedVarReadEntry", ReadEntryKernel);

@@ -1,6 +1,5 @@
 """Every option with every other, on every storage, against a plain model and against memory."""
 
-
 import numpy as np
 import pytest
 from helpers import STORAGES, assert_same_rows, equal
