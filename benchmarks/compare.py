@@ -14,7 +14,7 @@ from environments import python_for
 
 HASH_PEERS = ("tfra", "deepray")
 PEERS = (*HASH_PEERS, "tf_dense", "fbgemm")
-FAR_BEHIND = 1.7  # a system this much slower than the best rival is measured only once
+FAR_BEHIND = 1.7  # a rival this much slower than the best one is measured only once
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ def run(suite: Suite, rounds: int, without: Sequence[str]) -> None:
         times = defaultdict(list)
         for _ in range(rounds):  # in turns, so that a drift of the machine reaches all alike
             for column in columns:
-                first = {name: times[name][0] for name in times}
-                if column in first and first[column] > FAR_BEHIND * min(first[r] for r in rivals):
+                first = {name: times[name][0] for name in rivals if name in times}
+                if column in first and first[column] > FAR_BEHIND * min(first.values()):
                     continue
                 times[column].append(measure(column, case))
         print(case.label, dict(times), file=sys.stderr)

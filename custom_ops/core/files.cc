@@ -174,7 +174,6 @@ std::shared_ptr<Descriptor> File::Open(int flags) const {
 }
 
 void File::Write(size_t offset, const char* data, size_t size) const {
-  if (!folder_->owned()) FailOnPath("write after a fork to", path_, EPERM);
   const auto descriptor = Open();
   for (size_t done = 0; done < size;) {
     const ssize_t written = pwrite(*descriptor, data + done, size - done, offset + done);

@@ -50,12 +50,14 @@ void Followers::NoteFallenCells() noexcept {
 }
 
 void Followers::NoteNewSlots() noexcept {
+  ++slot_changes_;
   KeepIf([](Journal& journal) { return !std::exchange(journal.has_new_slots, true); });
 }
 
 std::optional<Changes> Followers::Restart(uint64_t follower, SavePoint here, int64_t clock) {
   const auto [entry, is_new] = journals_.try_emplace(follower);
   Changes last = std::exchange(entry->second, {});
+  last.slot_changes = slot_changes_;
   entry->second.parent = std::move(here);
   newest_clock_ = clock;
   return is_new ? std::nullopt : std::optional(std::move(last));

@@ -19,6 +19,8 @@ struct Changes {
   SavePoint parent;
   std::vector<int64_t> keys;  // trained, written or removed; they may repeat
   bool all_cells = false;     // Bloom cells have fallen, and not only risen
+  bool has_new_slots = false;
+  uint64_t slot_changes = 0;  // of the table, when these were taken
 };
 
 class Followers {
@@ -34,6 +36,9 @@ class Followers {
   void NoteFallenCells() noexcept;
   // A restore can repeat one change of the slots, from what they were and what they became.
   void NoteNewSlots() noexcept;
+  bool CanRepeat(const Changes& changes) const {
+    return changes.has_new_slots + slot_changes_ - changes.slot_changes <= 1;
+  }
 
   // Starts a new journal, and returns the last one if it is complete.
   std::optional<Changes> Restart(uint64_t follower, SavePoint here, int64_t clock);
@@ -42,7 +47,6 @@ class Followers {
  private:
   struct Journal : Changes {
     size_t next_purge = 1 << 16;
-    bool has_new_slots = false;
   };
 
   template <class Update>
@@ -50,6 +54,7 @@ class Followers {
 
   std::map<uint64_t, Journal> journals_;
   int64_t newest_clock_ = 0;
+  uint64_t slot_changes_ = 0;
 };
 
 // Sorts by hash, and drops repeats.

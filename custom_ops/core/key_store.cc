@@ -20,6 +20,8 @@ KeyStore::KeyStore(RowCodec codec, const Options& options, const std::vector<Slo
       waiting({kWaitingBase, kMostOthers}) {
   if (options.admission.bloom_blocks > 0) bloom.emplace(options.admission);
   if (!options.storage.ssd_path.empty()) tier = std::make_unique<Tier>(this, slots);
+  const std::string& path = tier ? options.storage.ssd_path : options.storage.mmap_path;
+  if (!path.empty()) folder_ = Folder::Open(path);
 }
 
 KeyStore::~KeyStore() = default;

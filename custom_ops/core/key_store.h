@@ -33,6 +33,8 @@ class KeyStore {
 
   size_t row_count() const { return hot.size() + cold.size(); }
   size_t bytes() const;
+  // Whether this is the child of a fork, and shares its files with the parent.
+  bool inherited() const { return folder_ && !folder_->owned(); }
 
   RowStore& StoreOf(Ref ref) { return ref < kColdBase ? hot : IsCold(ref) ? cold : waiting; }
   Usage& usage(Ref ref) { return StoreOf(ref).usage(ref); }
@@ -62,6 +64,8 @@ class KeyStore {
 
  private:
   void Release(int64_t key, Ref ref) noexcept;
+
+  std::shared_ptr<Folder> folder_;  // one of those that it has files in
 };
 
 }  // namespace embedvar

@@ -21,7 +21,7 @@ Table::Reader::Reader(const Table& table, const int64_t* keys, size_t count)
 void Table::Offer(const ColdRows& cold) const noexcept try {
   if (cold.rows.count() == 0) return;
   const std::unique_lock lock(mutex_);
-  if (cold.generation == generation_) keys_->tier->Offer(cold.rows);
+  if (cold.generation == generation_ && !keys_->inherited()) keys_->tier->Offer(cold.rows);
 } catch (const std::exception&) {
   // The lookup has its rows. The next write meets the same fault, and reports it.
 }

@@ -34,8 +34,10 @@ void Restorer::Begin(const Frame& frame) {
   if (cursor_.stream_id != 0) FailOutOfOrder();
   width_ = frame.width;
   resize_ &= width_ != table_->width();
-  if (resize_) own_origin_ = table_->ReadOrigin().first;
-  cursor_ = {frame.stream_id, table_->BeginRestore(resize_ ? own_origin_ : frame.origin), 0, false};
+  auto [generation, origin] =
+      table_->BeginRestore(resize_ ? std::nullopt : std::optional(frame.origin));
+  if (resize_) own_origin_ = std::move(origin);
+  cursor_ = {frame.stream_id, generation, 0, false};
 }
 
 void Restorer::Take(const Frame& frame) {
@@ -45,8 +47,9 @@ void Restorer::Take(const Frame& frame) {
     FailOutOfOrder();
   }
   WithResized(frame.progress, frame.rows, [&](const Progress& progress, const Rows& rows) {
-    table_->RestoreChunk(cursor_.generation, progress, rows, frame.removed, frame.cells);
+    exact_ &= table_->RestoreChunk(cursor_.generation, progress, rows, frame.removed, frame.cells);
   });
+  exact_ &= !resize_ && frame.link_type == table_->row_type();
   if (frame.linked.count > 0) TakeLinks(frame);
   cursor_.Pass(frame.last_hash);
 }

@@ -27,6 +27,8 @@ class Restorer {
   void RequireComplete() const;
   // Returns the id of the last stream.
   uint64_t Finish();
+  // False if the table's options made it hold something else than what was saved.
+  bool exact() const { return exact_; }
 
  private:
   struct Segment {
@@ -42,7 +44,7 @@ class Restorer {
   void WithResized(const Progress& saved, Rows rows, const Use& use) const;
 
   Table* table_;
-  bool resize_;
+  bool resize_, exact_ = true;
   Cursor cursor_ = {};
   size_t width_ = 0;  // of the stream
   Origin own_origin_;

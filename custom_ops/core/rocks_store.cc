@@ -5,12 +5,12 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <mutex>
 #include <set>
-#include <utility>
 
 #include "core/cold_store.h"
 #include "core/error.h"
@@ -123,7 +123,10 @@ class RocksStore : public ColdStore {
   }
 
   void Read(const std::vector<Address>& addresses, const Visit& visit) const override {
-    if (!database_) Fail(Fault::kWrongState, "'", path_, "' could not be opened again.");
+    if (!database_) {
+      const std::lock_guard lock(reopening_);
+      if (!database_) OpenToRead();
+    }
     for (size_t i = 0; i < addresses.size(); ++i) {
       char* error = nullptr;
       size_t size = 0;
@@ -163,7 +166,6 @@ class RocksStore : public ColdStore {
   }
 
   void Write(const Records& records) {
-    if (!folder_->owned()) FailOnPath("write after a fork to", path_, EPERM);
     if (!writable_) Reopen();
     const Owned batch(rocks_.writebatch_create(), rocks_.writebatch_destroy);
     for (const int64_t& key : released_) rocks_.writebatch_delete(batch.get(), BytesOf(key), 8);
@@ -181,17 +183,20 @@ class RocksStore : public ColdStore {
   }
 
   // After a failed write a database takes no more until it is opened again, which replays its log.
-  // That needs room on the disk, and reading must go on without.
   void Reopen() {
     Close();
-    char *error = nullptr, *second_error = nullptr;
+    char* error = nullptr;
     database_ = rocks_.open(rocks_.options, path_.c_str(), &error);
-    writable_ = !error;
-    if (error)
-      database_ = rocks_.open_for_read_only(rocks_.options, path_.c_str(), false, &second_error);
-    rocks_.free(second_error);
+    Check("open", error);
+    writable_ = true;
     const std::lock_guard lock(rocks_.mutex);
-    if (database_) rocks_.databases.insert(database_);
+    rocks_.databases.insert(database_);
+  }
+
+  // For as long as the disk has no room for the other way.
+  void OpenToRead() const {
+    char* error = nullptr;
+    database_ = rocks_.open_for_read_only(rocks_.options, path_.c_str(), false, &error);
     Check("open", error);
   }
 
@@ -199,13 +204,14 @@ class RocksStore : public ColdStore {
     if (!database_) return;
     const std::lock_guard lock(rocks_.mutex);
     rocks_.databases.erase(database_);
-    rocks_.close(std::exchange(database_, nullptr));
+    rocks_.close(database_.exchange(nullptr));
   }
 
   Library& rocks_ = Rocks();
   const std::shared_ptr<Folder> folder_;
   const std::string path_;
-  void* database_ = nullptr;
+  mutable std::atomic<void*> database_ = nullptr;  // null while it cannot be opened
+  mutable std::mutex reopening_;
   bool writable_ = false;
   Place next_ = 1;
   std::vector<int64_t> released_;  // deleted with the next write

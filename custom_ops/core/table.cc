@@ -41,6 +41,10 @@ std::shared_lock<SharedMutex> Table::LockToRead() const {
 std::unique_lock<SharedMutex> Table::LockToWrite() {
   std::unique_lock lock(mutex_);
   RequireWhole();
+  if (keys_->inherited()) {
+    Fail(Fault::kWrongState, "its files belong to the process that this one was forked from. ",
+         "Restore a checkpoint here, or start processes with 'spawn'.");
+  }
   return lock;
 }
 

@@ -39,6 +39,7 @@ class Table {
 
   const std::string& name() const { return name_; }
   size_t width() const { return codec_.width(); }
+  RowType row_type() const { return options_.row_type; }
   bool tiered() const { return !options_.storage.ssd_path.empty(); }
 
   size_t size() const;
@@ -89,8 +90,10 @@ class Table {
 
   // Taking in, in table_write.cc. From BeginRestore until FinishRestore or Clear, the table refuses
   // every other use.
-  uint64_t BeginRestore(Origin origin);
-  void RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows,
+  // Without an origin, it keeps its own. Returns the generation, and the origin.
+  std::pair<uint64_t, Origin> BeginRestore(std::optional<Origin> origin);
+  // Returns whether the waiting keys and cells were taken as they are.
+  bool RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows,
                     const Rows& removed, const Cells& cells);
   void ClearCells(uint64_t generation);
   // For linked rows: first their keys and usage, and later their keys, values and slots.

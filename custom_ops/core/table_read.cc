@@ -114,6 +114,9 @@ Chunk Table::ReadChunk(uint64_t generation, uint64_t first_hash,
   const auto lock = LockToRead();
   RequireGeneration(generation);
   KeyStore& store = *keys_;
+  if (request.changes && !store.followers.CanRepeat(*request.changes)) {
+    Fail(Fault::kInterrupted, "another optimizer took over during the save. Save again.");
+  }
   const Bloom* bloom = store.bloom && !request.values_only ? &*store.bloom : nullptr;
   const bool all_cells = bloom && (!request.changes || request.changes->all_cells);
   Chunk chunk;

@@ -98,22 +98,23 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
   if (store.tier) store.tier->Tidy();
 }
 
-uint64_t Table::BeginRestore(Origin origin) {
-  if (origin.width != width()) {
-    Fail(Fault::kBadInput, "the saved rows have width ", origin.width, " and this table has width ",
-         width(), ". Make the layer with `output_dim=", origin.width, "`.");
+std::pair<uint64_t, Origin> Table::BeginRestore(std::optional<Origin> origin) {
+  if (origin && origin->width != width()) {
+    Fail(Fault::kBadInput, "the saved rows have width ", origin->width,
+         " and this table has width ", width(), ". Make the layer with `output_dim=", origin->width,
+         "`.");
   }
-  origin = Stored(std::move(origin));
-  std::unique_lock lock(mutex_);
+  if (origin) origin = Stored(std::move(*origin));
+  const std::unique_lock lock(mutex_);
   Empty({});
-  origin_ = std::move(origin);
+  if (origin) origin_ = std::move(*origin);
   progress_ = {};
   trained_by_.clear();
   restoring_ = true;
-  return generation_;
+  return {generation_, origin_};
 }
 
-void Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows& rows,
+bool Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows& rows,
                          const Rows& removed, const Cells& cells) {
   saved.Validate(width());
   Progress progress = saved;
@@ -123,6 +124,12 @@ void Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows&
   keys_->Erase(removed.keys, removed.count);
   WriteLocked(rows, saved.slots, std::move(progress));
   if (keys_->bloom) keys_->bloom->Merge(cells);
+
+  const Admission& admission = options_.admission;
+  for (size_t i = rows.count; i < rows.count + rows.waiting; ++i) {
+    if (keys_->bloom || UsageIn(rows, i).frequency() >= admission.min_count) return false;
+  }
+  return cells.count == 0 || cells.blocks == admission.bloom_blocks;
 }
 
 void Table::ClearCells(uint64_t generation) {

@@ -88,6 +88,13 @@ SavedBundle::SavedBundle(tf::Env* env, std::string prefix)
   });
 }
 
+std::vector<std::string> SavedBundle::Keys() {
+  std::vector<std::string> keys;
+  for (reader_.Seek(tf::kHeaderEntryKey); reader_.Valid(); reader_.Next())
+    keys.emplace_back(reader_.key());
+  return keys;
+}
+
 std::optional<Extent> SavedBundle::Find(const std::string& key) {
   if (!reader_.Contains(key)) return {};
   tf::BundleEntryProto entry;

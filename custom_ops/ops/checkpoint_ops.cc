@@ -150,7 +150,7 @@ class RestoreKernel : public Kernel {
         TakeStream(&bundle, link->second, &restorer, workers);
       }
       here.stream_id = AboutFile(inputs.prefix, [&] { return restorer.Finish(); });
-      if (inputs.follower != 0) table.Follow(inputs.follower, here);
+      if (inputs.follower != 0 && restorer.exact()) table.Follow(inputs.follower, here);
     });
   }
 };
@@ -170,7 +170,25 @@ class UnfollowKernel : public TableKernel {
 };
 EV_REGISTER_KERNEL("EmbedVarUnfollow", UnfollowKernel);
 
-// TensorFlow's own reader would trust the entry's shape before it looked at the file.
+// These two stand in for TensorFlow's reader, which trusts the shapes that an index gives.
+REGISTER_OP("EmbedVarListEntries")
+    .Input("prefix: string")
+    .Output("keys: string")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class ListEntriesKernel : public Kernel {
+  using Kernel::Kernel;
+
+  void Run(tf::OpKernelContext* context, Workers) override {
+    const auto keys =
+        SavedBundle(context->env(), Scalar<tf::tstring>(context->input(0), "prefix")).Keys();
+    std::copy(keys.begin(), keys.end(),
+              Data<tf::tstring>(Output(context, 0, {int64_t(keys.size())})));
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarListEntries", ListEntriesKernel);
+
 REGISTER_OP("EmbedVarReadEntry")
     .Input("prefix: string")
     .Input("key: string")

@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -70,6 +73,28 @@ TEST_F(TierTest, CompactionReportsARecordThatLostItsKey) {
   }
   table_.Remove(&damaged, 1);
   Step(keys_);
+}
+
+TEST(ForkTest, AChildCanReadButLeavesItsParentsRowsAlone) {
+  const TempFolder folder;
+  Options options{{}, {}, {}, Tiered(folder, 2000)};
+  options.storage.mmap_path = folder.path;
+  auto table = std::make_unique<Table>("table", RandomOrigin(kWidth), options);
+  const Keys keys = HostileKeys(500);
+  Train(table.get(), keys, Read(*table, keys));
+  const Contents before = ContentsOf(*table);
+  if (fork() == 0) {
+    for (int64_t key : keys) EXPECT_EQ(Read(*table, {key}), before.at(key).values);
+    EXPECT_THROW(Train(table.get(), keys, Read(*table, keys)), Error);
+    EXPECT_THROW(table->Remove(keys.data(), keys.size()), Error);
+    table.reset();
+    _exit(HasFailure());
+  }
+  int status = -1;
+  wait(&status);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(ContentsOf(*table) == before);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path), {}), 1);
 }
 
 }  // namespace

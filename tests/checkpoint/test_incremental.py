@@ -181,6 +181,35 @@ def test_a_failed_save_loses_no_change(tmp_path):
     equal(twin([1]), 5)
 
 
+def test_a_table_that_missed_a_full_save_is_saved_whole(tmp_path):
+    layer, twin = ones_layer(), ones_layer()
+    layer.table.insert([1], [[5] * 3])
+    manager = manage(layer, tmp_path, max_to_keep=1)
+    manager.save()
+    manager.checkpoint.layer = twin
+    manager.save()
+    manager.checkpoint.layer = layer
+    manager.save_delta()
+    manage(twin, tmp_path).restore()
+    equal(twin([1]), 5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"admission": ev.CounterFilter(5), "row_dtype": "float16"}]
+)
+def test_a_delta_after_a_restore_under_other_options_has_what_that_changed(options, tmp_path):
+    source, layer = (
+        ev.EmbeddingVariable(3, admission=ev.CounterFilter(5)),
+        ones_layer(name="t", **options),
+    )
+    train(source, ev.optimizers.SGD(), [1, 2] + [3] * 5)
+    manage(source, tmp_path).save()
+    manager = manage(layer, tmp_path)
+    manager.restore()
+    tf.train.Checkpoint(layer=source).read(manager.save_delta())
+    assert_same_rows(source.table, layer.table)
+
+
 def test_a_table_that_the_checkpoint_lacks_is_an_error(chain, tmp_path):
     checkpoint = tf.train.Checkpoint(renamed=ones_layer(name="items"))
     with pytest.raises(ValueError, match=r"nothing for the tables \['items'\]"):

@@ -111,3 +111,6 @@ def test_a_weights_file_that_lies_is_named(fault, tmp_path):
     for use in (lambda: list(read_rows(path, "t")), lambda: warm_start(layer, path)):
         with pytest.raises((tf.errors.DataLossError, FileNotFoundError), match=str(path)):
             use()
+    sound = tf.train.Checkpoint(ones_layer(2, name="t")).write(str(tmp_path / "ckpt"))
+    warm_start(layer, sound, resize=True)
+    assert layer.table.size() == 0

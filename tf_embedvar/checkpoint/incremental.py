@@ -101,6 +101,8 @@ class IncrementalManager:
             name = f"{'delta' if parent else 'full'}-{last.number + 1 if last else 1:08d}"
 
             self._followed = None  # a save that fails has still used up the tables' records
+            if parent is None:  # no record may reach back beyond a full save, which pruning trusts
+                self._follower = Follower()
             with self._follower.following(delta=parent is not None):
                 self.checkpoint.write(self._path(name))
             saves.append(manifest.Save.of_files(self.directory, name, parent))

@@ -65,7 +65,7 @@ def _checkpoint_at(path: str) -> str | None:
 
 
 def _in_checkpoint(prefix: str) -> list[Source]:
-    keys = set(tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_dtype_map())
+    keys = {key.decode() for key in ops.embed_var_list_entries(prefix).numpy()}
 
     def frames(table_key: str) -> Iterator[bytes]:
         number = 0
