@@ -69,6 +69,8 @@ def read_criteo(path: Path, examples: int) -> ClickLog:
         ) from None
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+    if cells.shape[1] == COLUMNS + 1 and (cells[COLUMNS] == "").all():  # a separator ends each line
+        del cells[COLUMNS]
     if cells.shape[1] != COLUMNS:
         raise ValueError(
             f"{path} must have {COLUMNS} columns. Its first line has {cells.shape[1]}."
@@ -80,11 +82,12 @@ def read_criteo(path: Path, examples: int) -> ClickLog:
     cells = cells[(cells != "").any(axis=1) & (cells[0].str.lower() != "label")][:examples]
     texts = cells.iloc[:, : 1 + COUNTS]
     numbers = texts.apply(pd.to_numeric, errors="coerce").astype(float)
-    bad = (~np.isfinite(numbers) & (texts != "")).any(axis=1) | ~numbers[0].isin([0, 1])
+    whole = texts.apply(lambda column: column.str.fullmatch(r"(-?[0-9]+(\.0)?)?"))  # not 1.000
+    bad = ~whole.all(axis=1) | ~numbers[0].isin([0, 1])
     if bad.any():
         raise ValueError(
             f"{path}: row {bad.idxmax() + 1} must start with a label of 0 or 1 and {COUNTS} "
-            f"numbers or empty cells. It starts with {list(texts.loc[bad.idxmax()])}."
+            f"integers or empty cells. It starts with {list(texts.loc[bad.idxmax()])}."
         )
     return ClickLog(
         numbers[0].to_numpy(np.float32),

@@ -112,10 +112,27 @@ def test_the_documented_format_is_enough_to_read_a_chain():
     equal([table[key][1] for key in keys], expected["counted/versions"])
 
 
+def make_frame(version, kind, body=b""):
+    start = b"EVRS" + struct.pack("<HHQ", version, kind, 1) + body
+    return np.frombuffer(start + struct.pack("<Q", checksum(start)), "uint8")
+
+
+@pytest.mark.parametrize(
+    ("parent", "message"), [(b"../other", "malformed"), (b"the.self", "own ancestor")]
+)
+def test_a_delta_cannot_lead_out_of_its_folder_or_round_in_a_circle(parent, message, tmp_path):
+    body = struct.pack("<QQQQ8sQ8sQ", 0, 3, 1, 8, parent, 1, b"t", 0)
+    path = str(tmp_path / "the.self")
+    tensors = [tf.constant(make_frame(1, 3, body))]
+    tf.raw_ops.SaveV2(
+        prefix=path, tensor_names=["t/.FRAMES/0"], shape_and_slices=[""], tensors=tensors
+    )
+    with pytest.raises(tf.errors.DataLossError, match=message):
+        ev.checkpoint.warm_start(ones_layer(), path, "")
+
+
 def test_a_newer_version_is_refused_by_name():
-    layer = ones_layer()
-    body = b"EVRS" + struct.pack("<HHQ", 77, 1, 1)
-    frame = np.frombuffer(body + struct.pack("<Q", checksum(body)), "uint8")
+    layer, frame = ones_layer(), make_frame(77, 1)
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"format version 77.*Upgrade"):
         layer.load_own_variables({"frame_0": frame})
     equal(layer([1]), 1)
