@@ -46,9 +46,10 @@ def new_keys(tables: int) -> dict:
 SUITES = {
     "steps": Suite(
         "Milliseconds a step",
-        plain("criteo", "wide", "bags", "score", "serve"),
+        plain("criteo", "wide", "bags"),
         others=["ours:stacked"],
     ),
+    "lookups": Suite("Milliseconds a lookup", plain("score", "serve"), others=["ours:stacked"]),
     "shapes": Suite(
         "Milliseconds a step, other shapes",
         [
@@ -129,7 +130,9 @@ def run_saving() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = [*SUITES, "saving"]
-    parser.add_argument("suites", nargs="*", default=["steps"], help=f"of {', '.join(names)}")
+    parser.add_argument(
+        "suites", nargs="*", default=["steps", "lookups"], help=f"of {', '.join(names)}"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", action="append", default=[], choices=PEERS)
     args = parser.parse_args()

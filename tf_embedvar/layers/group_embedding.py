@@ -38,7 +38,7 @@ class Feature:
 
 @keras.saving.register_keras_serializable("tf_embedvar")
 class GroupEmbedding(LookupLayer):
-    """Looks up many features in one op, which is much faster than a layer for each.
+    """Looks up many features in one op.
 
     >>> users, items = EmbeddingVariable(4), EmbeddingVariable(8)
     >>> group = GroupEmbedding({"user": users, "history": Feature(items, "mean")}, concat=True)
