@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS := $(shell nproc)
 NATIVE := CMakeLists.txt $(wildcard custom_ops/core/* custom_ops/ops/*)
 
-.PHONY: install demo test test-python test-cpp test-install test-kills sanitize lint bench clean
+.PHONY: install demo test test-python test-cpp test-install test-kills test-large sanitize lint bench clean
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,9 @@ test-python: install
 # Kills a process that saves a hundred times, where `make test` does it a few times.
 test-kills: install
 	EV_TEST_KILLS=100 $(BIN)/pytest tests/checkpoint/test_kills.py
+
+test-large: install
+	$(BIN)/pytest -m large
 
 # $(1) names the build, and $(2) has its CMake options.
 define run_cpp_tests

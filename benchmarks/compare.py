@@ -12,8 +12,8 @@ from pathlib import Path
 
 from environments import python_for
 
-HASH_PEERS = ("tfra", "deepray")
-PEERS = (*HASH_PEERS, "tf_dense", "fbgemm")
+HASH_PEERS, FIXED_PEERS = ("tfra", "deepray"), ("tf_dense", "fbgemm")
+PEERS = (*HASH_PEERS, *FIXED_PEERS)
 FAR_BEHIND = 1.7  # a rival this much slower than the best one is measured only once
 
 
@@ -49,7 +49,16 @@ SUITES = {
         plain("criteo", "wide", "bags"),
         others=["ours:stacked"],
     ),
-    "lookups": Suite("Milliseconds a lookup", plain("score", "serve"), others=["ours:stacked"]),
+    "lookups": Suite(
+        "Milliseconds a lookup",
+        plain("score", "serve"),
+        rivals=HASH_PEERS,
+        subject="serving:live",
+        others=[
+            *FIXED_PEERS,
+            *("serving:stacked", "serving:int8", "serving:portable", "serving:loaded", "ours"),
+        ],
+    ),
     "shapes": Suite(
         "Milliseconds a step, other shapes",
         [
@@ -103,7 +112,7 @@ def measure(column: str, case: Case) -> float:
 
 def run(suite: Suite, rounds: int, without: Sequence[str]) -> None:
     rivals = [rival for rival in suite.rivals if rival not in without]
-    columns = [*rivals, suite.subject, *suite.others]
+    columns = [*rivals, suite.subject, *(other for other in suite.others if other not in without)]
     print(f"\n{suite.title}\n\n| | {' | '.join(columns)} | ratio |")
     print("|---" + "|--:" * (len(columns) + 1) + "|", flush=True)
     for case in suite.cases:

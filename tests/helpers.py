@@ -37,6 +37,19 @@ def ones_layer(width=3, **options):
     return ev.EmbeddingVariable(width, embeddings_initializer="ones", **options)
 
 
+def one_table(width=8, **options):
+    layer = ev.EmbeddingVariable(width, name="table", **options)
+    return keras.Sequential([keras.Input((), dtype="int64"), layer]), layer.table
+
+
+def filled(rows, width):
+    model, table = one_table(width)
+    for start in range(0, rows, 50_000):
+        ids = np.arange(start, min(start + 50_000, rows))
+        table.insert(ids, np.broadcast_to(ids[:, None].astype(np.float32), (len(ids), width)))
+    return model
+
+
 def train(layer, optimizer, ids, gradient=2.0):
     """One step in which every element of the output has this gradient. Returns the output."""
     with tf.GradientTape() as tape:

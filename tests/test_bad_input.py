@@ -256,7 +256,7 @@ def test_random_inputs_straight_to_the_ops_never_crash(layer):
         }
         try:
             outputs, rows = ops.embed_var_lookup(
-                [layer.table.handle], [], O=1, R=weighted + 0, **group
+                [*layer.table.shards.handles], [], O=1, R=weighted + 0, **group
             )
             accepted += 1
             group |= {
@@ -289,16 +289,4 @@ def test_running_out_of_memory_leaves_every_table_as_it_was():
             assert (layer.table.size(), layer.table.stats()["clock"]) == (500 * n, n)
         step(n)
         assert large.table.size() == 500 * n + 500
-    """)
-
-
-def test_several_replicas_are_refused():
-    run_python("""
-        import pytest, tensorflow as tf, tf_embedvar as ev
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        (cpu,) = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, halves)
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-            with pytest.raises(NotImplementedError, match="MirroredStrategy"):
-                ev.EmbeddingVariable(3)
     """)

@@ -27,7 +27,7 @@ CLIENT = """
     for task in range(2):
         with tf.device(f"/job:ps/task:{task}"):
             groups.append(ev.GroupEmbedding([ev.EmbeddingVariable(4, seed=s) for s in (1, 2)]))
-        assert f"/job:ps/replica:0/task:{task}" in groups[-1].layers[0].table.handle.device
+        assert f"/job:ps/replica:0/task:{task}" in groups[-1].layers[0].table.shards.handles[0].device
     optimizers = [ev.optimizers.Adam(0.1) for _ in groups]
 
     @tf.function

@@ -3,7 +3,7 @@
 # First, so that a TensorFlow that does not match fails before anything is built on it.
 from tf_embedvar.table.library import op_library_path  # isort: skip
 
-from tf_embedvar import callbacks, checkpoint, data, optimizers
+from tf_embedvar import callbacks, checkpoint, data, optimizers, serving
 from tf_embedvar.layers.embedding_variable import EmbeddingVariable
 from tf_embedvar.layers.functions import (
     embedding_lookup,
@@ -45,5 +45,6 @@ __all__ = [
     "op_library_path",
     "optimizers",
     "safe_embedding_lookup_sparse",
+    "serving",
     "storage_scope",
 ]

@@ -9,8 +9,8 @@ namespace embedvar {
 namespace {
 
 constexpr int kCellsPerProbe = 6;
-constexpr size_t kBuckets = 1 << kBucketBits;
-constexpr int kBucketShift = 64 - kBucketBits;
+
+bool IsEmpty(std::string_view cells) { return cells.find_first_not_of('\0') == cells.npos; }
 
 }  // namespace
 
@@ -71,22 +71,34 @@ void Bloom::RaiseTo(int64_t key, int64_t count) noexcept {
   ForCellsOf(key, [&](auto& cell) { cell = std::max<int64_t>(cell, std::min(count, most_)); });
 }
 
-void Bloom::Halve() noexcept {
-  WithCells([count = kBuckets * blocks_ * kBlockCells](auto* cells) {
-    Vectorized([=] {
-      for (size_t i = 0; i < count; ++i) cells[i] /= 2;
-    });
+void Bloom::Halve(const Buckets& buckets) noexcept {
+  WithCells([&, count = blocks_ * kBlockCells](auto* cells) {
+    for (size_t bucket = 0; bucket < kBuckets; ++bucket, cells += count) {
+      if (!buckets[bucket]) continue;
+      Vectorized([=] {
+        for (size_t i = 0; i < count; ++i) cells[i] /= 2;
+      });
+    }
   });
+}
+
+void Bloom::Clear(const Buckets& buckets) noexcept {
+  const size_t size = blocks_ * block_bytes();
+  for (size_t bucket = 0; bucket < kBuckets; ++bucket) {
+    char* cells = memory_.as<char>() + bucket * size;
+    // Pages that were never written stay free.
+    if (buckets[bucket] && !IsEmpty({cells, size})) std::memset(cells, 0, size);
+  }
 }
 
 uint64_t Bloom::LastHashWithin(uint64_t first_hash, size_t bytes) const {
   const size_t last = (first_hash >> kBucketShift) + bytes / (blocks_ * block_bytes());
-  return std::min(last, kBuckets - 1) << kBucketShift | kLastHash >> kBucketBits;
+  return LastHashOf(std::min(last, kBuckets - 1));
 }
 
 void Bloom::ReadBlock(size_t number, Chunk* chunk) const {
   const std::string_view block(memory_.as<char>() + number * block_bytes(), block_bytes());
-  if (block.find_first_not_of('\0') == block.npos) return;
+  if (IsEmpty(block)) return;
   chunk->cell_blocks = blocks_;
   chunk->cell_bytes = cell_bytes_;
   chunk->block_numbers.push_back(number);

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/buckets.h"
 #include "core/buffer.h"
 #include "core/options.h"
 #include "core/rows.h"
@@ -28,7 +29,8 @@ class Bloom {
   int64_t Estimate(int64_t key) const;
   void Add(int64_t key, int64_t count) noexcept;
   void RaiseTo(int64_t key, int64_t count) noexcept;
-  void Halve() noexcept;
+  void Halve(const Buckets& buckets) noexcept;
+  void Clear(const Buckets& buckets) noexcept;
 
   // The end of a range of hashes whose cells take about so many bytes.
   uint64_t LastHashWithin(uint64_t first_hash, size_t bytes) const;

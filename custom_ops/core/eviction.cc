@@ -184,11 +184,10 @@ size_t EvictWeak(KeyStore* keys, Workers workers) {
   return Evict(keys, KeysOf(keys, marks, workers));
 }
 
-size_t EvictExcess(KeyStore* keys, int64_t clock, Workers workers) {
-  const Eviction& rules = keys->options.eviction;
-  const Ranking rank{rules.policy, clock - 1};
-  EvictBeyond(keys, {&keys->waiting}, 4 * rules.max_rows, rank, workers);
-  return EvictBeyond(keys, {&keys->hot, &keys->cold}, rules.max_rows, rank, workers);
+size_t EvictExcess(KeyStore* keys, size_t max_rows, int64_t clock, Workers workers) {
+  const Ranking rank{keys->options.eviction.policy, clock - 1};
+  EvictBeyond(keys, {&keys->waiting}, 4 * max_rows, rank, workers);
+  return EvictBeyond(keys, {&keys->hot, &keys->cold}, max_rows, rank, workers);
 }
 
 }  // namespace embedvar

@@ -17,6 +17,6 @@ size_t EvictStale(KeyStore* keys, int64_t clock, Workers workers);
 // Rows under `l2_threshold`.
 size_t EvictWeak(KeyStore* keys, Workers workers);
 // The rows beyond `max_rows` and the waiting keys beyond four times that, and then 3% more.
-size_t EvictExcess(KeyStore* keys, int64_t clock, Workers workers);
+size_t EvictExcess(KeyStore* keys, size_t max_rows, int64_t clock, Workers workers);
 
 }  // namespace embedvar

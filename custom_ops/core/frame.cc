@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "core/bloom.h"
+#include "core/decoder.h"
 #include "core/error.h"
+#include "core/row_codec.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read in place");
 
@@ -12,7 +14,9 @@ namespace embedvar {
 namespace {
 
 constexpr uint32_t kMagic = 0x53525645;  // "EVRS"
-constexpr uint16_t kFormatVersion = 1;
+constexpr uint16_t kFormatVersion = 2;
+// A rows frame whose values are as a table stores them. The other kinds are as in version 1.
+constexpr uint16_t kPackedRows = 4;
 
 struct Preamble {
   uint32_t magic;
@@ -20,18 +24,15 @@ struct Preamble {
   uint64_t stream_id;
 };
 
-// Every field starts at a multiple of eight bytes.
-size_t Padded(size_t bytes) { return (bytes + 7) / 8 * 8; }
-
 [[noreturn]] void FailMalformed() {
   Fail(Fault::kDamaged, "a frame of the saved table is malformed.");
 }
 
 class Encoder {
  public:
-  Encoder(Frame::Kind kind, uint64_t stream_id, size_t expected_bytes) {
+  Encoder(uint16_t kind, uint64_t stream_id, size_t expected_bytes) {
     bytes_.reserve(expected_bytes + 1024);
-    Put(Preamble{kMagic, kFormatVersion, kind, stream_id});
+    Put(Preamble{kMagic, kind == kPackedRows ? kFormatVersion : uint16_t{1}, kind, stream_id});
   }
 
   template <class T>
@@ -58,34 +59,6 @@ class Encoder {
 
  private:
   std::string bytes_;
-};
-
-class Decoder {
- public:
-  explicit Decoder(std::string_view bytes) : rest_(bytes) {}
-
-  template <class T>
-  const T* GetArray(uint64_t count, uint64_t width = 1) {
-    size_t bytes;
-    if (__builtin_mul_overflow(count, width, &bytes) || bytes > rest_.size() / sizeof(T)) {
-      Fail(Fault::kDamaged, "a frame of the saved table is shorter than it says.");
-    }
-    const T* items = reinterpret_cast<const T*>(rest_.data());
-    rest_.remove_prefix(Padded(bytes * sizeof(T)));
-    return items;
-  }
-  template <class T = uint64_t>
-  T Get() {
-    return *GetArray<T>(1);
-  }
-  std::string GetText() {
-    const uint64_t size = Get();
-    return {GetArray<char>(size), size};
-  }
-  bool done() const { return rest_.empty(); }
-
- private:
-  std::string_view rest_;  // always a multiple of eight bytes
 };
 
 void DecodeOrigin(Decoder& in, Frame* frame) {
@@ -131,7 +104,17 @@ void DecodeCells(Decoder& in, Cells* cells) {
   if (std::any_of(cells->numbers, cells->numbers + cells->count, is_outside)) FailMalformed();
 }
 
-void DecodeChunk(Decoder& in, Frame* frame) {
+const float* Unpack(Decoder& in, Frame* frame) {
+  const RowCodec codec(frame->width, frame->link_type);
+  const char* packed = in.GetArray<char>(frame->rows.count, codec.bytes());
+  frame->unpacked = Scratch<float>(frame->rows.count * frame->width);
+  for (size_t i = 0; i < frame->rows.count; ++i) {
+    codec.Decode(packed + i * codec.bytes(), &frame->unpacked[i * frame->width]);
+  }
+  return frame->unpacked.data();
+}
+
+void DecodeChunk(Decoder& in, bool packed, Frame* frame) {
   frame->first_hash = in.Get();
   frame->last_hash = in.Get();
   frame->width = in.Get();
@@ -145,7 +128,7 @@ void DecodeChunk(Decoder& in, Frame* frame) {
   frame->removed.count = in.Get();
   const bool counted = in.Get() != 0;
   const uint64_t link_type = in.Get();
-  if (link_type > 2 || frame->first_hash > frame->last_hash) FailMalformed();
+  if (link_type > 3 || frame->first_hash > frame->last_hash) FailMalformed();
   frame->link_type = static_cast<RowType>(link_type);
   const auto get_column = [&](const int64_t* Rows::*column) {
     rows.*column = in.GetArray<int64_t>(rows.count);
@@ -155,7 +138,7 @@ void DecodeChunk(Decoder& in, Frame* frame) {
   get_column(&Rows::keys);
   if (counted) get_column(&Rows::frequencies);
   if (counted) get_column(&Rows::versions);
-  rows.values = in.GetArray<float>(rows.count, frame->width);
+  rows.values = packed ? Unpack(in, frame) : in.GetArray<float>(rows.count, frame->width);
   rows.slots = in.GetArray<float>(rows.count, TotalWidth(frame->progress.slots));
   frame->links = in.GetArray<Link>(linked.count);
   frame->removed.keys = in.GetArray<int64_t>(frame->removed.count);
@@ -189,11 +172,12 @@ std::string EncodeDelta(const std::string& name, size_t width, const Changes& ch
 }
 
 std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Checksum checksum) {
+  const RowCodec codec(width, chunk.value_type);
+  const size_t value_bytes = chunk.count * codec.bytes();
   const size_t words = 3 * chunk.keys.size() + chunk.links.size() + chunk.removed.size() +
                        chunk.block_numbers.size();
-  Encoder out(
-      Frame::kRows, stream_id,
-      (chunk.values.size() + chunk.slots.size()) * sizeof(float) + 8 * words + chunk.cells.size());
+  Encoder out(codec.is_float() ? uint16_t{Frame::kRows} : kPackedRows, stream_id,
+              value_bytes + chunk.slots.size() * sizeof(float) + 8 * words + chunk.cells.size());
   out.Put(std::array<uint64_t, 3>{chunk.first_hash, chunk.last_hash, width});
   out.Put(chunk.progress.clock);
   out.Put(chunk.progress.beta_powers);
@@ -204,13 +188,20 @@ std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Ch
     out.Put<uint64_t>(slot.width);
     out.Put(slot.initial);
   }
-  out.Put(std::array<uint64_t, 6>{chunk.count, chunk.waiting, chunk.links.size(),
-                                  chunk.removed.size(), !chunk.frequencies.empty(),
-                                  static_cast<uint64_t>(chunk.link_type)});
+  out.Put(std::array<uint64_t, 6>{
+      chunk.count, chunk.waiting, chunk.links.size(), chunk.removed.size(),
+      !chunk.frequencies.empty(),
+      static_cast<uint64_t>(codec.is_float() ? chunk.link_type : chunk.value_type)});
   out.PutAll(chunk.keys);
   out.PutAll(chunk.frequencies);
   out.PutAll(chunk.versions);
-  out.PutAll(chunk.values);
+  if (codec.is_float()) {
+    out.PutAll(chunk.values);
+  } else {
+    const Scratch<char> packed(value_bytes);
+    codec.EncodeRows(chunk.values.data(), chunk.count, packed.data());
+    out.PutArray(packed.data(), value_bytes);
+  }
   out.PutAll(chunk.slots);
   out.PutAll(chunk.links);
   out.PutAll(chunk.removed);
@@ -218,6 +209,17 @@ std::string EncodeChunk(const Chunk& chunk, size_t width, uint64_t stream_id, Ch
   out.PutAll(chunk.block_numbers);
   out.PutAll(chunk.cells);
   return out.Finish(checksum);
+}
+
+Buckets BucketsOfFrame(std::string_view start) {
+  struct {
+    Preamble preamble;
+    uint64_t first_hash, last_hash;
+  } head = {};
+  static_assert(sizeof(head) == kFrameStartBytes);
+  start.copy(reinterpret_cast<char*>(&head), sizeof(head));
+  const bool has_rows = head.preamble.kind == Frame::kRows || head.preamble.kind == kPackedRows;
+  return has_rows ? BucketsOf(head.first_hash, head.last_hash) : ~Buckets();
 }
 
 Frame::Frame(std::string_view bytes, Checksum checksum) {
@@ -241,9 +243,10 @@ Frame::Frame(std::string_view bytes, Checksum checksum) {
   }
   stream_id = preamble.stream_id;
   Decoder in(bytes.substr(sizeof(preamble)));
-  kind = static_cast<Kind>(preamble.kind);
+  const bool packed = preamble.kind == kPackedRows;
+  kind = packed ? kRows : static_cast<Kind>(preamble.kind);
   if (kind == kOrigin) DecodeOrigin(in, this);
-  if (kind == kRows) DecodeChunk(in, this);
+  if (kind == kRows) DecodeChunk(in, packed, this);
   if (kind == kDelta) DecodeDelta(in, this);
   if (width == 0 || stream_id == 0 || !in.done()) FailMalformed();
 }

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/buckets.h"
+#include "core/buffer.h"
 #include "core/checksum.h"
 #include "core/followers.h"
 #include "core/rows.h"
@@ -34,7 +36,12 @@ struct Frame {
   RowType link_type = RowType::kFloat32;
   Rows removed;  // keys alone
   Cells cells;
+  Scratch<float> unpacked;  // the values, if the frame has them in a smaller type
 };
+
+// The buckets that a frame is about, going by its first bytes, which are not checked.
+constexpr size_t kFrameStartBytes = 32;
+Buckets BucketsOfFrame(std::string_view start);
 
 std::string EncodeOrigin(const std::string& name, const Origin& origin, uint64_t stream_id,
                          Checksum checksum);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/distinct.h"
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/simd.h"
@@ -13,7 +14,6 @@ namespace embedvar {
 namespace {
 
 constexpr size_t kMostParts = 32;  // each part reads all the keys
-constexpr size_t kMostTerms = size_t{1} << 30;
 
 // Returns the gradient of each key's row, given the gradient of the clipped row.
 Scratch<float> ThroughClip(const Upstream& lookup, const Bags& bags, size_t width) {
@@ -91,33 +91,14 @@ class GradientSum::Part {
 
   // Numbers the distinct keys from 1 in the order they first appear, and moves them to the front.
   void Number() {
-    static const uint64_t secret = RandomBits() | 1;  // so that chosen ids cannot collide
-    int bits = 4;
-    while (size_t{1} << bits < 3 * size_) ++bits;
-    const size_t mask = (size_t{1} << bits) - 1;
-    const std::unique_ptr<uint32_t[]> table(new uint32_t[mask + 1]());
     occurrences_ = Scratch<uint32_t>(size_ + 2);
-    Vectorized([&, bits, mask, multiplier = secret] {
-      uint32_t* const numbers = table.get();
-      uint32_t* const occurrences = occurrences_.data();
-      int64_t* const keys = keys_.data();
-      Term* const terms = terms_.data();
-      uint32_t next = 1;
-      for (size_t i = 0, size = size_; i < size; ++i) {
-        // Number 0 marks a vacancy. It is made to match, so that a new key takes no branch.
-        const int64_t key = keys[0] = keys[i + 1];
-        size_t slot = HashOf(key) * multiplier >> (64 - bits);
-        while (keys[numbers[slot]] != key) slot = (slot + 1) & mask;
-        const uint32_t is_new = numbers[slot] == 0, number = numbers[slot] | (next & -is_new);
-        numbers[slot] = number;
-        keys[next] = key;
-        occurrences[next] = 0;
-        occurrences[number] += terms[i].tally;
-        terms[i].tally = number;
-        next += is_new;
-      }
-      count_ = next - 1;
-    });
+    const auto tally = [occurrences = occurrences_.data(), terms = terms_.data()](
+                           size_t i, uint32_t number, uint32_t next) {
+      occurrences[next] = 0;
+      occurrences[number] += terms[i].tally;
+      terms[i].tally = number;
+    };
+    count_ = NumberKeys(keys_.data(), size_, tally);
   }
 
   void Sum(size_t width, float* sums) const {
@@ -158,9 +139,7 @@ class GradientSum::Part {
 
 template <class Collect>
 void GradientSum::Divide(size_t terms, const Collect& collect) {
-  if (terms > kMostTerms) {
-    Fail(Fault::kBadInput, "a step takes at most ", kMostTerms, " ids. Received: ", terms);
-  }
+  RequireNumberable(terms);
   const size_t worthwhile = workers_.For(terms * (width_ + Workers::kKeyCost)).threads();
   const size_t parts = std::min(worthwhile, kMostParts);
   parts_.resize(parts);

@@ -52,45 +52,71 @@ void Pool(const Feature& feature, const Bags& bags, const float* const* rows, si
   });
 }
 
-Table::ColdRows LookUpPiece(const Table& table, const Feature& feature, const LookupOutput& output,
-                            size_t first, size_t last) {
-  const size_t width = table.width();
-  const Bags bags(feature, first, last);
-  Table::Reader reader(table, bags.keys(), bags.key_count());
-  Pool(feature, bags, reader.rows(), width, {output.vectors[first], output.vectors.stride});
+// `rows` are as Table::Reader gives them.
+void Answer(const Feature& feature, const Piece& piece, const Bags& bags, const float* const* rows,
+            size_t width, const LookupOutput& output) {
+  Pool(feature, bags, rows, width, {output.vectors[piece.first_bag], output.vectors.stride});
   if (output.rows && feature.padding) {
-    std::fill(output.rows + feature.FirstPosition(first) * width,
-              output.rows + feature.FirstPosition(last) * width, 0.0f);
+    std::fill(output.rows + feature.FirstPosition(piece.first_bag) * width,
+              output.rows + feature.FirstPosition(piece.last_bag) * width, 0.0f);
   }
   for (size_t i = 0; output.rows && i < bags.key_count(); ++i) {
-    std::copy_n(reader.rows()[i], width, output.rows + bags.position(i) * width);
+    std::copy_n(rows[i], width, output.rows + bags.position(i) * width);
   }
-  return reader.TakeColdRows();
+}
+
+// Cuts the features into pieces of about one task's cost, and returns the cost of them all.
+template <class WidthOf>
+size_t Cut(const std::vector<Feature>& features, const WidthOf& width_of,
+           std::vector<Piece>* pieces) {
+  size_t total_cost = 0;
+  pieces->reserve(features.size());
+  for (size_t f = 0; f < features.size(); ++f) {
+    const size_t bags = features[f].bag_count, cost = CostOf(features[f], width_of(f));
+    const size_t cuts = std::min(bags, cost / Workers::kTaskCost + 1);
+    for (size_t k = 0; k < cuts; ++k)
+      pieces->push_back({f, bags * k / cuts, bags * (k + 1) / cuts});
+    total_cost += cost;
+  }
+  return total_cost;
 }
 
 }  // namespace
 
+void Lookup(const std::vector<FetchedRows>& fetched, const std::vector<Feature>& features,
+            const std::vector<LookupOutput>& outputs, Workers workers) {
+  std::vector<Piece> pieces;
+  const size_t cost = Cut(
+      features, [&](size_t f) { return fetched[f].width; }, &pieces);
+  workers.For(cost).ForEach(pieces.size(), [&](size_t p) {
+    const auto [f, first, last] = pieces[p];
+    const Bags bags(features[f], first, last);
+    std::vector<const float*> rows(bags.key_count() + Table::Reader::kPadding);
+    for (size_t i = 0; i < bags.key_count(); ++i) {
+      const uint32_t number = fetched[f].numbers[bags.position(i)];
+      if (number >= fetched[f].count) Fail(Fault::kBadInput, "an id's row was not fetched.");
+      rows[i] = fetched[f].rows[number];
+    }
+    Answer(features[f], pieces[p], bags, rows.data(), fetched[f].width, outputs[f]);
+  });
+}
+
 void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
             const std::vector<LookupOutput>& outputs, Workers workers) {
   std::vector<Piece> pieces;
-  size_t total_cost = 0;
-  for (size_t f = 0; f < features.size(); ++f) {
-    const size_t bags = features[f].bag_count;
-    const size_t cost = CostOf(features[f], tables[features[f].table]->width());
-    const size_t cuts = std::min(bags, cost / Workers::kTaskCost + 1);
-    for (size_t k = 0; k < cuts; ++k) pieces.push_back({f, bags * k / cuts, bags * (k + 1) / cuts});
-    total_cost += cost;
-  }
+  const size_t cost = Cut(
+      features, [&](size_t f) { return tables[features[f].table]->width(); }, &pieces);
   const bool tiered = std::any_of(tables.begin(), tables.end(), std::mem_fn(&Table::tiered));
   std::vector<Table::ColdRows> cold(tiered ? pieces.size() : 0);
-  workers.For(total_cost).ForEach(pieces.size(), [&](size_t p) {
-    const Piece& piece = pieces[p];
-    const Feature& feature = features[piece.feature];
-    const Table& table = *tables[feature.table];
-    Table::ColdRows rows = About(table.name(), [&] {
-      return LookUpPiece(table, feature, outputs[piece.feature], piece.first_bag, piece.last_bag);
+  workers.For(cost).ForEach(pieces.size(), [&](size_t p) {
+    const size_t f = pieces[p].feature;
+    const Table& table = *tables[features[f].table];
+    About(table.name(), [&] {
+      const Bags bags(features[f], pieces[p].first_bag, pieces[p].last_bag);
+      Table::Reader reader(table, bags.keys(), bags.key_count());
+      Answer(features[f], pieces[p], bags, reader.rows(), table.width(), outputs[f]);
+      if (tiered) cold[p] = reader.TakeColdRows();
     });
-    if (tiered) cold[p] = std::move(rows);
   });
   if (!tiered) return;
 

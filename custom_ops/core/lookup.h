@@ -19,6 +19,16 @@ struct LookupOutput {
 void Lookup(const std::vector<const Table*>& tables, const std::vector<Feature>& features,
             const std::vector<LookupOutput>& outputs, Workers workers);
 
+// The same, over rows that have been fetched already for each feature.
+struct FetchedRows {
+  size_t width;
+  const float* const* rows;  // of the table's distinct keys
+  size_t count;
+  const uint32_t* numbers;  // of each id's key among those, by position
+};
+void Lookup(const std::vector<FetchedRows>& fetched, const std::vector<Feature>& features,
+            const std::vector<LookupOutput>& outputs, Workers workers);
+
 // Moves the cold rows of these keys into memory, as far as they fit.
 void BringRows(const Table& table, const int64_t* keys, size_t count);
 

@@ -18,7 +18,8 @@ void Options::Parse(std::map<std::string, double> numbers) {
   };
   const auto policy = [&](const char* name) { return take(name) ? Policy::kLfu : Policy::kLru; };
 
-  row_type = static_cast<RowType>(static_cast<int>(take("row_type", 0, 2)));
+  lookups_only = take("lookups_only");
+  row_type = static_cast<RowType>(static_cast<int>(take("row_type", 0, lookups_only ? 3 : 2)));
   admission.min_count = take("min_count", 0, UINT32_MAX);
   admission.default_value = take("default_value", -FLT_MAX, FLT_MAX);
   admission.bloom_blocks = take("bloom_blocks", 0, Bloom::kMostBlocks);

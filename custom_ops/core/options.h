@@ -9,7 +9,8 @@
 
 namespace embedvar {
 
-enum class RowType { kFloat32, kFloat16, kBfloat16 };
+// kInt8 has a scale for each row, and is never trained.
+enum class RowType { kFloat32, kFloat16, kBfloat16, kInt8 };
 enum class Policy { kLru, kLfu };
 
 struct Admission {
@@ -38,6 +39,8 @@ struct Storage {
 
 struct Options {
   RowType row_type = RowType::kFloat32;
+  // For serving: it takes in rows alone, and refuses training and questions about counts.
+  bool lookups_only = false;
   Admission admission;
   Eviction eviction;
   Storage storage;

@@ -14,6 +14,7 @@ Table::Reader::Reader(const Table& table, const int64_t* keys, size_t count)
   if (store_.tier) ReadCold(keys, refs.data(), count);
   const size_t cold = fetched_.uses().size();
   if (elsewhere > cold) MakeUpMissing(keys, refs.data(), count, elsewhere - cold);
+  if (table.base_) ReadBase(keys, refs.data(), count);
   table.hits_.fetch_add(count - elsewhere, std::memory_order_relaxed);
   if (cold > 0) table.misses_.fetch_add(cold, std::memory_order_relaxed);
 }
@@ -62,6 +63,11 @@ void Table::Reader::ReadCold(const int64_t* keys, const Ref* refs, size_t count)
     store_.codec.Decode(fetched_.values(i), &cold_[i * width]);
   }
   for (const auto [position, number] : fetched_.uses()) rows_[position] = &cold_[number * width];
+}
+
+void Table::Reader::ReadBase(const int64_t* keys, const Ref* refs, size_t count) {
+  base_ = std::make_unique<Reader>(*table_.base_, keys, count);
+  for (size_t i = 0; i < count; ++i) rows_[i] = refs[i] == kAbsent ? base_->rows_[i] : rows_[i];
 }
 
 // A key without a row reads the filter's default value, or else its initial row.

@@ -24,6 +24,7 @@ class Table::Reader {
   void DecodeFromMemory(const Ref* refs, size_t count);
   void ReadCold(const int64_t* keys, const Ref* refs, size_t count);
   void MakeUpMissing(const int64_t* keys, const Ref* refs, size_t count, size_t missing);
+  void ReadBase(const int64_t* keys, const Ref* refs, size_t count);
 
   const Table& table_;
   std::shared_lock<SharedMutex> lock_;
@@ -31,6 +32,7 @@ class Table::Reader {
   Scratch<const float*> rows_;
   Scratch<float> decoded_, cold_, made_up_;
   Tier::Fetched fetched_;
+  std::unique_ptr<Reader> base_;
 };
 
 }  // namespace embedvar

@@ -26,47 +26,66 @@ void Restorer::Begin(const Frame& frame) {
       Fail(Fault::kDamaged, "this delta was not saved after what '", frame.parent.file,
            "' now holds. One of them was replaced.");
     }
-    if (frame.all_cells) table_->ClearCells(cursor_.generation);
-    cursor_ = {frame.stream_id, cursor_.generation, 0, false};
-    segments_.clear();
-    return;
+    if (frame.all_cells) table_->ClearCells(cursor_.generation, wanted_);
+  } else if (cursor_.stream_id != 0 || (width_ != 0 && frame.width != width_)) {
+    FailOutOfOrder();
+  } else if (width_ == 0) {
+    resize_ &= frame.width != table_->width();
+    auto [generation, origin] =
+        table_->BeginRestore(resize_ ? std::nullopt : std::optional(frame.origin));
+    if (resize_) own_origin_ = std::move(origin);
+    cursor_.generation = generation;
+    width_ = frame.width;
   }
-  if (cursor_.stream_id != 0) FailOutOfOrder();
-  width_ = frame.width;
-  resize_ &= width_ != table_->width();
-  auto [generation, origin] =
-      table_->BeginRestore(resize_ ? std::nullopt : std::optional(frame.origin));
-  if (resize_) own_origin_ = std::move(origin);
-  cursor_ = {frame.stream_id, generation, 0, false};
+  cursor_ = {frame.stream_id, cursor_.generation, 0, false};
+  segments_.clear();
+}
+
+void Restorer::Cover(const Table& base) {
+  cursor_.generation = table_->BeginCover(base);
+  width_ = base.width();
+}
+
+void Restorer::Expect(const Buckets& saved, uint64_t after) {
+  const Buckets own = table_->buckets();
+  exact_ &= saved == own;
+  wanted_ = saved & own;
+  cursor_ = {after, cursor_.generation, 0, true};
+}
+
+bool Restorer::WantsAny(uint64_t first_hash, uint64_t last_hash) const {
+  return (BucketsOf(first_hash, last_hash) & wanted_).any();
 }
 
 void Restorer::Take(const Frame& frame) {
   if (frame.kind != Frame::kRows) return Begin(frame);
   if (cursor_.stream_id == 0 || frame.stream_id != cursor_.stream_id || cursor_.finished ||
-      frame.first_hash != cursor_.next_hash || frame.width != width_) {
+      frame.first_hash < cursor_.next_hash || frame.width != width_ ||
+      (frame.first_hash > cursor_.next_hash && WantsAny(cursor_.next_hash, frame.first_hash - 1))) {
     FailOutOfOrder();
   }
-  WithResized(frame.progress, frame.rows, [&](const Progress& progress, const Rows& rows) {
-    exact_ &= table_->RestoreChunk(cursor_.generation, progress, rows, frame.removed, frame.cells);
+  const Selection own(frame, wanted_);
+  WithResized(frame.progress, own.rows, [&](const Progress& progress, const Rows& rows) {
+    exact_ &= table_->RestoreChunk(cursor_.generation, progress, rows, own.removed, own.cells);
   });
-  exact_ &= !resize_ && frame.link_type == table_->row_type();
-  if (frame.linked.count > 0) TakeLinks(frame);
+  exact_ &= !resize_ && frame.link_type == table_->options().row_type;
+  if (own.linked.count > 0) TakeLinks(frame, own);
   cursor_.Pass(frame.last_hash);
 }
 
-void Restorer::TakeLinks(const Frame& frame) {
-  for (size_t i = 0; i < frame.linked.count; ++i) {
-    const auto [number, record] = frame.links[i];
+void Restorer::TakeLinks(const Frame& frame, const Selection& own) {
+  for (size_t i = 0; i < own.linked.count; ++i) {
+    const auto [number, record] = own.links[i];
     if (number >= segment_sizes_.size()) FailWithoutSegment();
     if (!segments_.count(number)) segments_[number] = {frame.progress, frame.link_type, {}};
     if (record >= segment_sizes_[number] / RecordSize(number)) FailWithoutSegment();
     std::vector<uint32_t>& wanted = segments_[number].wanted;
     wanted.resize(std::max<size_t>(wanted.size(), record / 32 + 1));
     wanted[record / 32] |= 1u << record % 32;
-    awaited_sum_ += HashOf(frame.linked.keys[i]);
+    awaited_sum_ += HashOf(own.linked.keys[i]);
   }
-  awaited_ += frame.linked.count;
-  table_->Announce(cursor_.generation, frame.linked);
+  awaited_ += own.linked.count;
+  table_->Announce(cursor_.generation, own.linked);
 }
 
 size_t Restorer::RecordSize(uint32_t number) const {
@@ -103,14 +122,15 @@ void Restorer::TakeRecords(uint32_t number, std::string_view records, Checksum c
 }
 
 void Restorer::RequireComplete() const {
-  if (!cursor_.finished) Fail(Fault::kDamaged, "the saved table is missing or ends early.");
+  if (cursor_.stream_id == 0 || (!cursor_.finished && WantsAny(cursor_.next_hash, kLastHash))) {
+    Fail(Fault::kDamaged, "the saved table is missing or ends early.");
+  }
   if (awaited_ != 0 || awaited_sum_ != 0) FailWithoutSegment();
 }
 
-uint64_t Restorer::Finish() {
+void Restorer::Finish() {
   RequireComplete();
   table_->FinishRestore(cursor_.generation);
-  return cursor_.stream_id;
 }
 
 template <class Use>
@@ -138,6 +158,22 @@ void Restorer::WithResized(const Progress& saved, Rows rows, const Use& use) con
   rows.values = values.data();
   rows.slots = slots.data();
   use(progress, rows);
+}
+
+void Flatten(const Table& cover, Table* base) {
+  const size_t width = cover.width(), most = (64 << 10) / (width * sizeof(float) + 32) + 1;
+  for (Cursor cursor{0, cover.generation(), 0, false}; !cursor.finished;) {
+    const Chunk chunk = cover.ReadChunk(cursor.generation, cursor.next_hash, {4 << 20});
+    for (size_t i = 0; i < chunk.count; i += most) {
+      base->Write({std::min(most, chunk.count - i), 0, &chunk.keys[i], &chunk.frequencies[i],
+                   &chunk.versions[i], &chunk.values[i * width]},
+                  {});
+    }
+    for (size_t i = chunk.count; i < chunk.keys.size(); i += most) {
+      base->Remove(&chunk.keys[i], std::min(most, chunk.keys.size() - i));
+    }
+    cursor.Pass(chunk.last_hash);
+  }
 }
 
 }  // namespace embedvar

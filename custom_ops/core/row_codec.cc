@@ -1,5 +1,6 @@
 #include "core/row_codec.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -24,8 +25,9 @@ struct Float16 {
   static constexpr uint32_t kRebias = 112 << 23, kLeastNormal = 113 << 23;
 
   static uint32_t Narrow(uint32_t bits) {
-    const int32_t subnormal = FloatOf(bits < kLeastNormal ? bits : 0) * 0x1p37f;
-    return bits < kLeastNormal ? subnormal : bits - kRebias;
+    const float scaled = FloatOf(bits < kLeastNormal ? bits : 0) * 0x1p37f;
+    const int32_t subnormal = scaled;  // and what that cuts off must still break a tie
+    return bits < kLeastNormal ? subnormal | (subnormal < scaled) : bits - kRebias;
   }
   static uint32_t Widen(uint32_t half) {
     const uint32_t normal = (half << kSpare) + (half >= kHalfInfinity ? 2 : 1) * kRebias;
@@ -63,8 +65,36 @@ void RowCodec::WithHalf(const Work& work) const {
   Vectorized([&] { type_ == RowType::kFloat16 ? work(Float16()) : work(Bfloat16()); });
 }
 
+void RowCodec::DecodeBytes(const char* stored, float* values) const {
+  float scale;
+  std::memcpy(&scale, stored + width_, sizeof(scale));
+  Vectorized([=] {
+    Columns{width_}.ForEach([=](size_t j) { values[j] = static_cast<int8_t>(stored[j]) * scale; });
+  });
+}
+
+void RowCodec::EncodeBytes(const float* values, char* stored) const {
+  float largest = 0;
+  for (size_t j = 0; j < width_; ++j) largest = std::max(largest, std::abs(values[j]));
+  // With its last bits clear, the scale times any byte is exact.
+  const float scale = FloatOf(BitsOf(largest / 127) & ~0xFFu), divisor = scale > 0 ? scale : 1;
+  Vectorized([=] {
+    Columns{width_}.ForEach([=](size_t j) {
+      stored[j] =
+          static_cast<int8_t>(std::clamp(std::nearbyint(values[j] / divisor), -127.f, 127.f));
+    });
+  });
+  std::memcpy(stored + width_, &scale, sizeof(scale));
+}
+
+void RowCodec::EncodeRows(const float* values, size_t count, char* stored) const {
+  RequireInRange(values, count * width_);
+  for (size_t i = 0; i < count; ++i) Encode(values + i * width_, stored + i * bytes());
+}
+
 void RowCodec::Decode(const char* stored, float* values) const {
   if (is_float()) return void(std::memcpy(values, stored, bytes()));
+  if (type_ == RowType::kInt8) return DecodeBytes(stored, values);
   const uint16_t* halves = reinterpret_cast<const uint16_t*>(stored);
   WithHalf([=](auto half) {
     Columns{width_}.ForEach([=](size_t j) {
@@ -76,6 +106,7 @@ void RowCodec::Decode(const char* stored, float* values) const {
 
 void RowCodec::Encode(const float* values, char* stored) const {
   if (is_float()) return void(std::memcpy(stored, values, bytes()));
+  if (type_ == RowType::kInt8) return EncodeBytes(values, stored);
   uint16_t* halves = reinterpret_cast<uint16_t*>(stored);
   WithHalf([=](auto half) {
     using Half = decltype(half);
@@ -99,10 +130,14 @@ void RowCodec::EncodeUnbiased(const float* values, int64_t key, int64_t clock, c
 }
 
 void RowCodec::RequireInRange(const float* values, size_t count) const {
+  for (size_t i = 0; type_ == RowType::kInt8 && i < count; ++i) {
+    if (std::isfinite(values[i])) continue;
+    Fail(Fault::kBadInput, "int8 holds only finite values. Remove the id. Received: ", values[i]);
+  }
   for (size_t i = 0; type_ == RowType::kFloat16 && i < count; ++i) {
     if (std::isfinite(values[i]) && std::abs(values[i]) >= 65520) {
-      Fail(Fault::kBadInput, "float16 holds values up to 65504. Use `row_dtype='bfloat16'` or ",
-           "'float32'. Received: ", values[i]);
+      Fail(Fault::kBadInput, "float16 holds values up to 65504. Use another `row_dtype`, or in ",
+           "an export another `quantize`. Received: ", values[i]);
     }
   }
 }

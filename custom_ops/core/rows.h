@@ -99,6 +99,7 @@ struct Chunk {
   size_t count = 0, waiting = 0;
   std::vector<int64_t> keys, frequencies, versions;
   std::vector<float> values, slots;
+  RowType value_type = RowType::kFloat32;  // to encode them in; any other excludes links
   std::vector<Link> links;
   RowType link_type;
   std::vector<int64_t> removed;

@@ -17,7 +17,7 @@ std::string ReadFrame(const Table& table, const Table::ChunkRequest& request, Ch
     return EncodeOrigin(table.name(), origin, cursor->stream_id, checksum);
   }
   const Chunk chunk = table.ReadChunk(cursor->generation, cursor->next_hash, request);
-  cursor->Pass(chunk.last_hash);
+  cursor->Pass(chunk.last_hash, request.last_hash);
   return EncodeChunk(chunk, table.width(), cursor->stream_id, checksum);
 }
 

@@ -18,9 +18,9 @@ struct Cursor {
   uint64_t next_hash;
   uint64_t finished;
 
-  void Pass(uint64_t last_hash) {
+  void Pass(uint64_t last_hash, uint64_t end = kLastHash) {
     next_hash = last_hash + 1;
-    finished = last_hash == kLastHash;
+    finished = last_hash == end;
   }
 };
 

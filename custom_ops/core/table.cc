@@ -12,11 +12,13 @@ Table::Table(std::string name, Origin origin, Options options)
       options_(std::move(options)),
       codec_(origin.width, options_.row_type),
       origin_(Stored(std::move(origin))),
-      keys_(std::make_unique<KeyStore>(codec_, options_, progress_.slots)) {}
+      keys_(std::make_unique<KeyStore>(codec_, options_, progress_.slots)),
+      restoring_(options_.lookups_only) {}
 
 // Rounds the sample as rows are rounded, so that a key reads the same before and after it has one.
 Origin Table::Stored(Origin origin) const {
   origin.Validate();
+  if (options_.row_type == RowType::kInt8) return origin;  // whose keys never get a first row
   codec_.RequireInRange(origin.sample.data(), origin.sample.size());
   const RowCodec whole(origin.sample.size(), options_.row_type);
   const Scratch<char> stored(whole.bytes());
@@ -29,6 +31,13 @@ void Table::RequireWhole() const {
   if (restoring_) {
     Fail(Fault::kWrongState, "a restore is under way or has failed, so the table is incomplete. ",
          "Restore it from a sound file, or start afresh with `table.clear()`.");
+  }
+}
+
+void Table::RequireTrainable() const {
+  if (options_.lookups_only) {
+    Fail(Fault::kWrongState, "an export has neither counts nor slots, and can only look ids up. ",
+         "Restore a checkpoint or a Keras file to do more.");
   }
 }
 
@@ -72,6 +81,7 @@ std::vector<std::pair<std::string, int64_t>> Table::Stats() const {
 
 void Table::Inspect(const int64_t* keys, size_t count, int64_t* frequencies, int64_t* versions,
                     int32_t* tiers) const {
+  RequireTrainable();
   const Scratch<Ref> refs(count);
   const auto lock = LockToRead();
   keys_->index.Find(keys, count, refs.data());
@@ -156,7 +166,10 @@ void Table::Sweep(Workers workers) {
   due_.stale = false;
   if (due_.weak) evicted_keys_ += EvictWeak(keys_.get(), workers);
   due_.weak = false;
-  if (due_.excess) evicted_keys_ += EvictExcess(keys_.get(), progress_.clock, workers);
+  if (due_.excess) {
+    const size_t max_rows = share_.Of(options_.eviction.max_rows);
+    evicted_keys_ += EvictExcess(keys_.get(), max_rows, progress_.clock, workers);
+  }
   due_.excess = false;
 }
 
@@ -171,6 +184,7 @@ void Table::TidyQuietly(Workers workers) noexcept try {
 void Table::Empty(const std::vector<Slot>& slots) {
   keys_ = std::make_unique<KeyStore>(codec_, options_, slots);
   due_ = {};
+  base_ = nullptr;
   ++generation_;
 }
 
@@ -178,6 +192,32 @@ void Table::Clear() {
   std::unique_lock lock(mutex_);
   Empty(progress_.slots);
   restoring_ = false;
+}
+
+Buckets Table::buckets() const {
+  const std::shared_lock lock(mutex_);
+  return share_.buckets;
+}
+
+void Table::Keep(const Share& share) {
+  constexpr size_t kKeysAtOnce = 1 << 20;
+  const auto lock = LockToWrite();
+  share_ = share;
+  keys_->followers = {};  // a delta has the buckets of its parent
+  if (keys_->bloom) keys_->bloom->Clear(~share.buckets);
+  for (size_t first = 0, end = 0; first < kBuckets; first = ++end) {
+    while (end < kBuckets && !share.buckets[end]) ++end;
+    if (end == first) continue;
+    const uint64_t last = LastHashOf(end - 1);
+    for (uint64_t next = FirstHashOf(first);; ++next) {
+      std::vector<int64_t> keys;
+      next = keys_->index.Scan(next, last, kKeysAtOnce, &keys);
+      keys_->Erase(keys.data(), keys.size());
+      if (next == last) break;
+    }
+  }
+  keys_->Shrink();
+  TidyQuietly();
 }
 
 }  // namespace embedvar

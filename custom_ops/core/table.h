@@ -21,6 +21,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/buckets.h"
 #include "core/key_store.h"
 #include "core/options.h"
 #include "core/rows.h"
@@ -39,7 +40,7 @@ class Table {
 
   const std::string& name() const { return name_; }
   size_t width() const { return codec_.width(); }
-  RowType row_type() const { return options_.row_type; }
+  const Options& options() const { return options_; }
   bool tiered() const { return !options_.storage.ssd_path.empty(); }
 
   size_t size() const;
@@ -59,11 +60,16 @@ class Table {
   // Sets the values of rows, and keeps the slots and usage of those that exist.
   void Insert(const int64_t* keys, size_t count, const float* values);
   // Adds or overwrites everything about the keys. `slots` describes `rows.slots`.
-  void Write(const Rows& rows, const std::vector<Slot>& slots);
+  // The clock rises above their versions, and to `least_clock`.
+  void Write(const Rows& rows, const std::vector<Slot>& slots, int64_t least_clock = 0);
   void Remove(const int64_t* keys, size_t count);
   // Applies every eviction rule now, and returns the number of rows that went.
   size_t Evict();
   void Clear();
+
+  // Makes it a shard. Other buckets' keys and cells go, and a restore leaves them out.
+  void Keep(const Share& share);
+  Buckets buckets() const;
 
   // Reading out, in table_read.cc. A generation ends when the contents are replaced, and chunks of
   // two generations do not add up to a table.
@@ -76,8 +82,12 @@ class Table {
     bool values_only = false;
     const Changes* changes = nullptr;  // only these keys, which are sorted by hash
     Linker link = nullptr;
+    RowType value_type = RowType::kFloat32;
+    uint64_t last_hash = kLastHash;  // where the stream ends
   };
   std::pair<Origin, uint64_t> ReadOrigin() const;
+  uint64_t generation() const;
+  Origin origin() const;  // even during a restore
   Chunk ReadChunk(uint64_t generation, uint64_t first_hash, const ChunkRequest& request) const;
 
   // Records changes from now on, and returns those since the follower's last call if it has them.
@@ -92,10 +102,13 @@ class Table {
   // every other use.
   // Without an origin, it keeps its own. Returns the generation, and the origin.
   std::pair<uint64_t, Origin> BeginRestore(std::optional<Origin> origin);
+  // Makes it a cover: it holds changes, with removed keys as waiting ones, and lookups read all
+  // other keys from `base`, which must outlive it. Both are for lookups only.
+  uint64_t BeginCover(const Table& base);
   // Returns whether the waiting keys and cells were taken as they are.
   bool RestoreChunk(uint64_t generation, const Progress& progress, const Rows& rows,
                     const Rows& removed, const Cells& cells);
-  void ClearCells(uint64_t generation);
+  void ClearCells(uint64_t generation, const Buckets& buckets);
   // For linked rows: first their keys and usage, and later their keys, values and slots.
   void Announce(uint64_t generation, const Rows& rows);
   void FillAnnounced(uint64_t generation, const Progress& progress, const Rows& rows);
@@ -113,6 +126,7 @@ class Table {
   std::shared_lock<SharedMutex> LockToRead() const;
   std::unique_lock<SharedMutex> LockToWrite();
   void RequireWhole() const;
+  void RequireTrainable() const;
   void RequireGeneration(uint64_t generation) const;
   Origin Stored(Origin origin) const;
   void Empty(const std::vector<Slot>& slots);
@@ -120,6 +134,7 @@ class Table {
   void CommitSlots(NewSlots slots) noexcept;
   void Reserve(const int64_t* keys, const Ref* refs, size_t count, size_t rows);
   void WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progress progress);
+  void RestoreForLookups(Rows rows, const Rows& removed, int64_t clock);
   void Sweep(Workers workers);
   void TidyQuietly(Workers workers = {}) noexcept;
 
@@ -130,11 +145,13 @@ class Table {
   mutable SharedMutex mutex_;
   Origin origin_;
   Progress progress_;
+  Share share_;
+  const Table* base_ = nullptr;
   std::unique_ptr<KeyStore> keys_;
   Sweeps due_;
   std::vector<uint64_t> trained_by_;  // the optimizer objects that have made a step
   uint64_t generation_ = 0;
-  bool restoring_ = false;
+  bool restoring_;  // from the start in a table for lookups, which must never serve empty
 
   int64_t non_finite_keys_ = 0, admitted_keys_ = 0, evicted_keys_ = 0;
   mutable std::atomic<int64_t> hits_ = 0, misses_ = 0;

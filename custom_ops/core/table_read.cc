@@ -99,6 +99,16 @@ std::pair<Origin, uint64_t> Table::ReadOrigin() const {
   return {origin_, generation_};
 }
 
+Origin Table::origin() const {
+  const std::shared_lock lock(mutex_);
+  return origin_;
+}
+
+uint64_t Table::generation() const {
+  const auto lock = LockToRead();
+  return generation_;
+}
+
 Table::Following Table::Follow(uint64_t follower, SavePoint here) {
   const auto lock = LockToWrite();
   return {generation_, keys_->followers.Restart(follower, std::move(here), progress_.clock)};
@@ -123,9 +133,11 @@ Chunk Table::ReadChunk(uint64_t generation, uint64_t first_hash,
   if (!request.values_only) chunk.progress = progress_;
   chunk.first_hash = first_hash;
   chunk.link_type = options_.row_type;
+  chunk.value_type = request.value_type;
 
   const size_t max_bytes = request.max_bytes / (all_cells ? 2 : 1);
-  const uint64_t last_hash = all_cells ? bloom->LastHashWithin(first_hash, max_bytes) : kLastHash;
+  const uint64_t last_hash = std::min(
+      request.last_hash, all_cells ? bloom->LastHashWithin(first_hash, max_bytes) : kLastHash);
   const size_t key_bytes = (width() + TotalWidth(chunk.progress.slots)) * sizeof(float) +
                            3 * sizeof(int64_t) + (bloom && !all_cells ? bloom->key_bytes() : 0);
   const size_t limit = max_bytes / key_bytes + 1;

@@ -1,6 +1,7 @@
 // How a table takes in whole rows.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/table.h"
@@ -29,12 +30,11 @@ Usage UsageIn(const Rows& rows, size_t i) {
 
 }  // namespace
 
-void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
+void Table::Write(const Rows& rows, const std::vector<Slot>& slots, int64_t least_clock) {
   const auto lock = LockToWrite();
   Progress progress = progress_;
   if (progress.slots.empty() && !slots.empty()) {
     progress = {progress.clock, "", slots};
-    progress.Validate(width());
   }
   for (const Slot& slot : slots) {
     const auto matches = [&](const Slot& s) { return SameSlot(s, slot); };
@@ -43,7 +43,8 @@ void Table::Write(const Rows& rows, const std::vector<Slot>& slots) {
            ", which the table's optimizer does not keep. Leave it out, or write to a new table.");
     }
   }
-  progress.clock = std::max(progress.clock, ValidateUsage(rows) + 1);
+  progress.clock = std::max({progress.clock, ValidateUsage(rows) + 1, least_clock});
+  progress.Validate(width());
   WriteLocked(rows, slots, std::move(progress));
 }
 
@@ -55,7 +56,8 @@ void Table::WriteLocked(const Rows& rows, const std::vector<Slot>& given, Progre
   KeyStore& store = *keys_;
   const size_t count = rows.count + rows.waiting;
   const auto admitted = [&](size_t i) {
-    return i < rows.count || UsageIn(rows, i).frequency() >= options_.admission.min_count;
+    return i < rows.count ||
+           (!options_.lookups_only && UsageIn(rows, i).frequency() >= options_.admission.min_count);
   };
   // In a restore nearly all keys are new, and reserving for all saves a search.
   const auto refs = restoring_ ? std::vector<Ref>(count) : store.index.Find(rows.keys, count);
@@ -114,6 +116,25 @@ std::pair<uint64_t, Origin> Table::BeginRestore(std::optional<Origin> origin) {
   return {generation_, origin_};
 }
 
+uint64_t Table::BeginCover(const Table& base) {
+  if (!options_.lookups_only || &base == this) Fail(Fault::kBadInput, "it cannot cover a table.");
+  const uint64_t generation = BeginRestore(base.ReadOrigin().first).first;
+  const std::unique_lock lock(mutex_);
+  base_ = &base;
+  return generation;
+}
+
+// To a lookup, a waiting key is as good as a removed one.
+void Table::RestoreForLookups(Rows rows, const Rows& removed, int64_t clock) {
+  if (base_) {
+    WriteLocked({0, removed.count, removed.keys}, {}, {clock, {}, {}});
+  } else {
+    keys_->Erase(removed.keys, removed.count);
+    keys_->Erase(rows.keys + rows.count, std::exchange(rows.waiting, 0));
+  }
+  WriteLocked(rows, {}, {clock, {}, {}});
+}
+
 bool Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows& rows,
                          const Rows& removed, const Cells& cells) {
   saved.Validate(width());
@@ -121,6 +142,11 @@ bool Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows&
   progress.clock = std::max(progress.clock, ValidateUsage(rows));
   const std::unique_lock lock(mutex_);
   RequireGeneration(generation);
+  progress.clock = std::max(progress.clock, progress_.clock);  // shards are saved at other moments
+  if (options_.lookups_only) {
+    RestoreForLookups(rows, removed, progress.clock);
+    return false;
+  }
   keys_->Erase(removed.keys, removed.count);
   WriteLocked(rows, saved.slots, std::move(progress));
   if (keys_->bloom) keys_->bloom->Merge(cells);
@@ -132,10 +158,10 @@ bool Table::RestoreChunk(uint64_t generation, const Progress& saved, const Rows&
   return cells.count == 0 || cells.blocks == admission.bloom_blocks;
 }
 
-void Table::ClearCells(uint64_t generation) {
+void Table::ClearCells(uint64_t generation, const Buckets& buckets) {
   const std::unique_lock lock(mutex_);
   RequireGeneration(generation);
-  if (keys_->bloom) keys_->bloom = Bloom(options_.admission);
+  if (keys_->bloom) keys_->bloom->Clear(buckets);
 }
 
 // Each key goes where it will end up, so that waiting for its row takes no memory of its own.

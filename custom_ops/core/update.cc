@@ -37,8 +37,12 @@ Table::Update::Update(TableStep* step)
 
 void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
   const size_t width = table_.width();
-  gradient_ = merged_.emplace(step_.packets, step_.packet_rows, width, workers).gradient();
-  PlanProgress(optimizer);
+  table_.RequireTrainable();
+  const std::optional<ShardGradient>& of_shard = step_.of_shard;
+  gradient_ = of_shard
+                  ? of_shard->gradient
+                  : merged_.emplace(step_.packets, step_.packet_rows, width, workers).gradient();
+  PlanProgress(optimizer, of_shard ? of_shard->table_has_keys : gradient_.count > 0);
   table_.Sweep(workers);  // if the last step's failed
 
   const size_t count = gradient_.count;
@@ -56,7 +60,7 @@ void Table::Update::Prepare(const Optimizer& optimizer, Workers workers) {
   PlanRows(workers);
 }
 
-void Table::Update::PlanProgress(const Optimizer& optimizer) {
+void Table::Update::PlanProgress(const Optimizer& optimizer, bool has_keys) {
   const Progress& before = table_.progress_;
   std::vector<uint64_t>& trained_by = table_.trained_by_;
   const bool known = std::count(trained_by.begin(), trained_by.end(), optimizer.identity) > 0;
@@ -72,7 +76,7 @@ void Table::Update::PlanProgress(const Optimizer& optimizer) {
   }
   progress_ = {before.clock, optimizer.name, optimizer.Slots(table_.width())};
   if (same_class) progress_.beta_powers = before.beta_powers;
-  rule_ = optimizer.NextRule(&progress_, gradient_.count > 0);
+  rule_ = optimizer.NextRule(&progress_, has_keys);
   decay_ = step_.weight_decay * optimizer.learning_rate;
 }
 
@@ -174,7 +178,7 @@ void Table::Update::Commit(Workers workers) noexcept {
   arrivals_->Commit(table_.origin_, progress_.clock, workers);
   table_.admitted_keys_ += arrivals_->admitted();
 
-  std::atomic<int64_t> skipped = merged_->spoiled();
+  std::atomic<int64_t> skipped = merged_ ? merged_->spoiled() : step_.of_shard->spoiled;
   const size_t cost = table_.width() + store_.hot.slot_width() + Workers::kKeyCost;
   workers.ForRanges(gradient_.count, cost,
                     [&](size_t begin, size_t end) { skipped += Train(begin, end); });
@@ -187,7 +191,7 @@ void Table::Update::Commit(Workers workers) noexcept {
   const Eviction& rules = table_.options_.eviction;
   const auto is_due = [&](int64_t every) { return every > 0 && clock % every == 0; };
   if (store_.bloom && is_due(rules.steps_to_live)) {
-    store_.bloom->Halve();
+    store_.bloom->Halve(table_.share_.buckets);
     store_.followers.NoteFallenCells();
   }
   table_.due_ = {is_due(rules.age_every), is_due(rules.l2_every), rules.max_rows > 0};

@@ -12,6 +12,13 @@
 
 namespace embedvar {
 
+// A shard's keys of a table's summed gradient.
+struct ShardGradient {
+  Gradient gradient;
+  bool table_has_keys;  // on any shard
+  bool spoiled;         // see PacketReader; it is reported to one shard
+};
+
 // What one table receives in a step.
 struct TableStep {
   Table* table;
@@ -20,6 +27,7 @@ struct TableStep {
   float scale = 1;       // multiplies the gradient
   float clip_value = 0;  // then bounds each element; 0 is off
   float weight_decay = 0;
+  std::optional<ShardGradient> of_shard = {};  // in place of the packets, which still give the cost
 
   // Set by ApplyStep when this was the first step in which the table skipped a key.
   bool first_non_finite = false;
@@ -38,7 +46,7 @@ class Table::Update {
   void Commit(Workers workers) noexcept;
 
  private:
-  void PlanProgress(const Optimizer& optimizer);
+  void PlanProgress(const Optimizer& optimizer, bool has_keys);
   void PlanRows(Workers workers);
   void NoteKeys() noexcept;
   size_t Train(size_t begin, size_t end) const;

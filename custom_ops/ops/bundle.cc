@@ -7,6 +7,7 @@
 #include "core/record.h"
 #include "tensorflow/core/lib/hash/crc32c.h"
 #include "tensorflow/core/lib/io/table_builder.h"
+#include "tensorflow/core/platform/coding.h"
 #include "tensorflow/core/platform/path.h"
 #include "tensorflow/core/util/tensor_bundle/naming.h"
 
@@ -31,6 +32,12 @@ void ForFilesAt(tf::Env* env, const std::string& start, const Visit& visit) {
 std::string FrameKey(const std::string& table_key, size_t number) {
   return absl::StrCat(table_key, "/.FRAMES/", number);
 }
+
+std::string ShardKey(const std::string& table_key, size_t number) {
+  return absl::StrCat(table_key, "/.SHARDS/", number);
+}
+
+std::string BucketsKey(const std::string& shard_key) { return shard_key + "/.BUCKETS"; }
 
 std::string SegmentKey(const std::string& table_key, size_t number) {
   return absl::StrCat(table_key, "/.SEGMENTS/", number);
@@ -61,6 +68,13 @@ Scratch<char> Extent::ReadAll() const {
   Scratch<char> bytes(size_);
   absl::crc32c_t crc{0};
   Read(0, size_, bytes.data(), &crc);
+  return bytes;
+}
+
+std::string Extent::ReadStart(size_t most) const {
+  std::string bytes(std::min<uint64_t>(most, size_), '\0');
+  absl::crc32c_t crc{0};
+  Read(0, bytes.size(), bytes.data(), &crc);
   return bytes;
 }
 
@@ -95,15 +109,54 @@ std::vector<std::string> SavedBundle::Keys() {
   return keys;
 }
 
-std::optional<Extent> SavedBundle::Find(const std::string& key) {
+std::optional<tf::BundleEntryProto> SavedBundle::FindEntry(const std::string& key,
+                                                           tf::DataType dtype) {
   if (!reader_.Contains(key)) return {};
   tf::BundleEntryProto entry;
-  if (!entry.ParseFromString(std::string(reader_.value())) || entry.dtype() != tf::DT_UINT8 ||
+  if (!entry.ParseFromString(std::string(reader_.value())) || entry.dtype() != dtype ||
       entry.shard_id() < 0 || entry.shard_id() >= shards_) {
     Fail(Fault::kDamaged, "'", tf::MetaFilename(prefix_), "' is damaged at '", key, "'.");
   }
-  return Extent(env_, tf::DataFilename(prefix_, entry.shard_id(), shards_), entry.offset(),
-                entry.size(), entry.crc32c());
+  return entry;
+}
+
+Extent SavedBundle::ExtentIn(const tf::BundleEntryProto& entry, uint64_t start, uint64_t size,
+                             std::optional<uint32_t> checksum) const {
+  return {env_, tf::DataFilename(prefix_, entry.shard_id(), shards_), entry.offset() + start, size,
+          checksum};
+}
+
+std::optional<Extent> SavedBundle::Find(const std::string& key) {
+  const auto entry = FindEntry(key, tf::DT_UINT8);
+  if (!entry) return {};
+  return ExtentIn(*entry, 0, entry->size(), entry->crc32c());
+}
+
+// A tensor of strings is their lengths as varints, a checksum of those, and then their bytes.
+std::vector<uint64_t> SavedBundle::FindElements(const tf::BundleEntryProto& entry) const {
+  const Extent whole = ExtentIn(entry, 0, entry.size());
+  return AboutFile(whole.path(), [&] {
+    const uint64_t count = entry.shape().dim_size() == 1 ? entry.shape().dim(0).size() : 0;
+    const std::string start = whole.ReadStart(std::min(count, whole.size()) * 10);
+    absl::string_view rest = start;
+    std::vector<uint64_t> bounds = {0};
+    for (uint64_t length; bounds.size() <= count && tf::core::GetVarint64(&rest, &length);) {
+      bounds.push_back(bounds.back() + std::min(length, whole.size()));
+    }
+    for (uint64_t& bound : bounds) bound += start.size() - rest.size() + sizeof(uint32_t);
+    if (bounds.back() != whole.size()) Fail(Fault::kDamaged, "the saved table is damaged.");
+    return bounds;
+  });
+}
+
+std::optional<Extent> SavedBundle::FindFrame(const std::string& table_key, size_t number) {
+  if (!absl::EndsWith(table_key, "/.ATTRIBUTES/frames")) return Find(FrameKey(table_key, number));
+  const auto entry = FindEntry(table_key, tf::DT_STRING);
+  if (!entry) return {};
+  std::vector<uint64_t>& bounds = elements_[table_key];
+  if (bounds.empty()) bounds = FindElements(*entry);
+  if (number >= bounds.size() - 1) return {};
+  return ExtentIn(*entry, bounds[number], bounds[number + 1] - bounds[number]);
 }
 
 NewBundle::NewBundle(tf::Env* env, std::string prefix) : env_(env), prefix_(std::move(prefix)) {

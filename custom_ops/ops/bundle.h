@@ -13,6 +13,8 @@
 namespace embedvar {
 
 std::string FrameKey(const std::string& table_key, size_t number);
+std::string ShardKey(const std::string& table_key, size_t number);
+std::string BucketsKey(const std::string& shard_key);
 std::string SegmentKey(const std::string& table_key, size_t number);
 
 // Runs `work`, and puts the file's name on whatever it throws.
@@ -38,6 +40,7 @@ class Extent {
   uint64_t size() const { return size_; }
 
   Scratch<char> ReadAll() const;
+  std::string ReadStart(size_t most) const;
   // Calls use(bytes) for pieces that are whole multiples of `unit`, but perhaps for the last.
   // Returns the checksum.
   uint32_t ForPieces(size_t unit, const std::function<void(std::string_view)>& use) const;
@@ -61,12 +64,20 @@ class SavedBundle {
   std::vector<std::string> Keys();
   // Where an entry of bytes lies, if there is one.
   std::optional<Extent> Find(const std::string& key);
+  // The same for a table's frame, which in an export is an element of the tensor `table_key`.
+  std::optional<Extent> FindFrame(const std::string& table_key, size_t number);
 
  private:
+  std::optional<tf::BundleEntryProto> FindEntry(const std::string& key, tf::DataType dtype);
+  Extent ExtentIn(const tf::BundleEntryProto& entry, uint64_t start, uint64_t size,
+                  std::optional<uint32_t> checksum = {}) const;
+  std::vector<uint64_t> FindElements(const tf::BundleEntryProto& entry) const;
+
   tf::Env* env_;
   std::string prefix_;
   tf::BundleReader reader_;
   int shards_ = 0;
+  std::map<std::string, std::vector<uint64_t>> elements_;  // where they start, and the last ends
 };
 
 // Writes one bundle at `prefix`, whose files go again unless it is finished. Unlike TensorFlow's

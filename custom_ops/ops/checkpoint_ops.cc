@@ -1,8 +1,6 @@
 // Saving tables in TensorFlow checkpoints, whole or as deltas, and restoring them.
 
-#include <set>
-
-#include "ops/bundle.h"
+#include "ops/saved_table.h"
 #include "tensorflow/core/platform/path.h"
 
 namespace embedvar {
@@ -17,8 +15,7 @@ using tf::shape_inference::NoOutputs;
       .Input("keys: string")         \
       .Input("follower: int64")      \
       .Input("tables: T * resource") \
-      .Attr("T: int >= 1")           \
-      .SetShapeFn(NoOutputs)
+      .Attr("T: int >= 1")
 
 struct CheckpointInputs {
   explicit CheckpointInputs(tf::OpKernelContext* context)
@@ -46,7 +43,10 @@ struct CheckpointInputs {
 };
 
 // Writes a bundle at `part`, which TensorFlow will merge into the checkpoint at `prefix`.
-REGISTER_OP("EmbedVarSave").EV_CHECKPOINT_SIGNATURE.Input("part: string").Input("delta: bool");
+REGISTER_OP("EmbedVarSave")
+    .EV_CHECKPOINT_SIGNATURE.Input("part: string")
+    .Input("delta: bool")
+    .SetShapeFn(NoOutputs);
 
 class SaveKernel : public Kernel {
   using Kernel::Kernel;
@@ -58,6 +58,7 @@ class SaveKernel : public Kernel {
     DeleteStrayShards(context->env(), inputs.prefix);
     NewBundle bundle(context->env(), Scalar<tf::tstring>(context->input(last - 1), "part"));
     inputs.ForEachTable([&](Table& table, const SavePoint& here) {
+      if (!table.buckets().all()) bundle.Add(BucketsKey(here.key), ToBytes(table.buckets()));
       Table::ChunkRequest request{kFrameBytes};
       request.link = [&](const SealedSegment& segment) { return bundle.Link(here.key, segment); };
       std::optional<FollowedStream> followed;
@@ -77,64 +78,7 @@ class SaveKernel : public Kernel {
 };
 EV_REGISTER_KERNEL("EmbedVarSave", SaveKernel);
 
-struct SavedFrame {
-  explicit SavedFrame(const Extent& extent)
-      : path(extent.path()),
-        bytes(extent.ReadAll()),
-        frame({bytes.data(), extent.size()}, MaskedCrc32c) {}
-
-  std::string path;
-  Scratch<char> bytes;
-  Frame frame;
-};
-
-std::optional<SavedFrame> LoadFrame(SavedBundle* bundle, const std::string& key, size_t number) {
-  const std::optional<Extent> extent = bundle->Find(FrameKey(key, number));
-  if (!extent) return {};
-  return AboutFile(extent->path(), [&] { return SavedFrame(*extent); });
-}
-
-// Returns the prefix and key of each stream that a table needs, from the last back to a whole one.
-std::vector<std::pair<std::string, std::string>> ChainOf(tf::Env* env, const std::string& prefix,
-                                                         const std::string& key) {
-  std::vector<std::pair<std::string, std::string>> chain = {{prefix, key}};
-  std::set<std::string> seen;
-  for (size_t k = 0; k < chain.size(); ++k) {
-    const auto [path, table_key] = chain[k];
-    if (!seen.insert(path).second) Fail(Fault::kDamaged, "'", path, "' is its own ancestor.");
-    SavedBundle bundle(env, path);
-    const std::optional<SavedFrame> first = LoadFrame(&bundle, table_key, 0);
-    if (!first)
-      Fail(Fault::kDamaged, "'", path, "' is damaged, or has no table '", table_key, "'.");
-    if (first->frame.kind != Frame::kDelta) break;
-    const SavePoint& parent = first->frame.parent;
-    chain.emplace_back(tf::io::JoinPath(tf::io::Dirname(prefix), parent.file), parent.key);
-  }
-  return chain;
-}
-
-void TakeStream(SavedBundle* bundle, const std::string& key, Restorer* restorer, Workers workers) {
-  std::vector<uint64_t> sizes;
-  while (const auto extent = bundle->Find(SegmentKey(key, sizes.size())))
-    sizes.push_back(extent->size());
-  restorer->ExpectSegments(sizes);
-  size_t frames = 0;
-  workers.Pipeline([&] { return LoadFrame(bundle, key, frames++); },
-                   [&](const SavedFrame& saved) {
-                     AboutFile(saved.path, [&] { restorer->Take(saved.frame); });
-                   });
-  for (uint32_t number = 0; const size_t size = restorer->RecordSize(number); ++number) {
-    const std::optional<Extent> extent = bundle->Find(SegmentKey(key, number));
-    AboutFile(extent->path(), [&] {
-      extent->ForPieces(size, [&](std::string_view piece) {
-        restorer->TakeRecords(number, piece, MaskedCrc32c);
-      });
-    });
-  }
-  AboutFile(bundle->prefix(), [&] { restorer->RequireComplete(); });
-}
-
-REGISTER_OP("EmbedVarRestore").EV_CHECKPOINT_SIGNATURE.Input("resize: bool");
+REGISTER_OP("EmbedVarRestore").EV_CHECKPOINT_SIGNATURE.Input("resize: bool").SetShapeFn(NoOutputs);
 
 class RestoreKernel : public Kernel {
   using Kernel::Kernel;
@@ -142,19 +86,63 @@ class RestoreKernel : public Kernel {
   void Run(tf::OpKernelContext* context, Workers workers) override {
     const CheckpointInputs inputs(context);
     const bool resize = Scalar<bool>(context->input(context->num_inputs() - 1), "resize");
-    inputs.ForEachTable([&](Table& table, SavePoint here) {
-      const auto chain = ChainOf(context->env(), inputs.prefix, here.key);
+    SavedBundles bundles(context->env());
+    inputs.ForEachTable([&](Table& table, const SavePoint& here) {
+      SavedTable saved(&bundles, inputs.prefix, here.key, table.buckets());
       Restorer restorer(&table, resize);
-      for (auto link = chain.rbegin(); link != chain.rend(); ++link) {
-        SavedBundle bundle(context->env(), link->first);
-        TakeStream(&bundle, link->second, &restorer, workers);
-      }
-      here.stream_id = AboutFile(inputs.prefix, [&] { return restorer.Finish(); });
-      if (inputs.follower != 0 && restorer.exact()) table.Follow(inputs.follower, here);
+      saved.Restore(&restorer, workers);
+      if (inputs.follower != 0 && restorer.exact()) table.Follow(inputs.follower, saved.ends()[0]);
     });
   }
 };
 EV_REGISTER_KERNEL("EmbedVarRestore", RestoreKernel);
+
+// Makes each of `tables` read as the checkpoint has it, and leaves `bases`, which are being served,
+// as they are. Where the checkpoint has deltas of what a base holds, the table takes only those,
+// and `covers` the base.
+REGISTER_OP("EmbedVarStage")
+    .EV_CHECKPOINT_SIGNATURE.Input("bases: T * resource")
+    .Output("covers: bool")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class StageKernel : public Kernel {
+  using Kernel::Kernel;
+
+  void Run(tf::OpKernelContext* context, Workers workers) override {
+    const CheckpointInputs inputs(context);
+    std::vector<TablePtr> bases = FindTables(context, Inputs(context, "bases"));
+    bool* covers = Data<bool>(Output(context, 0, {static_cast<int64_t>(bases.size())}));
+    SavedBundles bundles(context->env());
+    size_t t = 0;
+    inputs.ForEachTable([&](Table& table, const SavePoint& here) {
+      TableResource& staged = *inputs.tables[t];
+      SavedTable saved(&bundles, inputs.prefix, here.key, table.buckets(), bases[t]->streams);
+      Restorer restorer(&table);
+      if ((covers[t] = saved.continues())) {
+        restorer.Cover(bases[t]->table);
+        staged.base = std::move(bases[t]);
+      }
+      saved.Restore(&restorer, workers);
+      for (const SavePoint& end : saved.ends()) staged.streams.insert(end.stream_id);
+      ++t;
+    });
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarStage", StageKernel);
+
+// Brings the base of a cover up to date. Nothing may read the base directly meanwhile.
+REGISTER_OP("EmbedVarFlatten").Input("cover: resource").SetShapeFn(NoOutputs);
+
+class FlattenKernel : public TableKernel {
+  using TableKernel::TableKernel;
+
+  void Use(tf::OpKernelContext*, TableResource& cover) override {
+    Require(cover.base != nullptr, "it covers no table.");
+    Flatten(cover.table, &cover.base->table);
+    cover.base->streams = cover.streams;
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarFlatten", FlattenKernel);
 
 REGISTER_OP("EmbedVarUnfollow")
     .Input("table: resource")
@@ -189,26 +177,30 @@ class ListEntriesKernel : public Kernel {
 };
 EV_REGISTER_KERNEL("EmbedVarListEntries", ListEntriesKernel);
 
-REGISTER_OP("EmbedVarReadEntry")
+// Gives no bytes for a frame beyond the last.
+REGISTER_OP("EmbedVarReadSavedFrame")
     .Input("prefix: string")
     .Input("key: string")
+    .Input("number: int64")
     .Output("bytes: string")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
-class ReadEntryKernel : public Kernel {
+class ReadSavedFrameKernel : public Kernel {
   using Kernel::Kernel;
 
   void Run(tf::OpKernelContext* context, Workers) override {
     SavedBundle bundle(context->env(), Scalar<tf::tstring>(context->input(0), "prefix"));
-    const std::string key = Scalar<tf::tstring>(context->input(1), "key");
-    const std::optional<Extent> extent = bundle.Find(key);
-    if (!extent) Fail(Fault::kDamaged, "'", bundle.prefix(), "' has no entry '", key, "'.");
+    const std::optional<Extent> extent =
+        bundle.FindFrame(Scalar<tf::tstring>(context->input(1), "key"),
+                         Scalar<int64_t>(context->input(2), "number"));
+    tf::tstring* out = Data<tf::tstring>(Output(context, 0, {}));
+    if (!extent) return;
     const Scratch<char> bytes = AboutFile(extent->path(), [&] { return extent->ReadAll(); });
-    Data<tf::tstring>(Output(context, 0, {}))->assign(bytes.data(), extent->size());
+    out->assign(bytes.data(), extent->size());
   }
 };
-EV_REGISTER_KERNEL("EmbedVarReadEntry", ReadEntryKernel);
+EV_REGISTER_KERNEL("EmbedVarReadSavedFrame", ReadSavedFrameKernel);
 
 }  // namespace
 }  // namespace embedvar

@@ -47,8 +47,9 @@ TablePtr FindTable(tf::OpKernelContext* context, const tf::Tensor& handle) {
   const absl::Status status = tf::LookupResource(context, HandleIn(handle), &table);
   if (absl::IsNotFound(status)) {
     Fail(Fault::kWrongState,
-         "A table is gone: it was closed, its layer was deleted, or its server ",
-         "was restarted. Keep the layer alive for as long as it is used.");
+         "A table is gone: it was closed, its layer was deleted, its server was ",
+         "restarted, or the cluster was scaled. Keep the layer alive for as long as it is used, ",
+         "and make a new `tf.function` after scaling.");
   }
   Check(status);
   return table;
@@ -77,6 +78,17 @@ tf::Tensor* Output(tf::OpKernelContext* context, int index, const tf::TensorShap
   tf::Tensor* tensor;
   Check(context->allocate_output(index, shape, &tensor));
   return tensor;
+}
+
+Owners OwnersIn(tf::OpKernelContext* context, size_t servers) {
+  const auto [by_bucket, size] = SpanOf<int32_t>(context->input(context->num_inputs() - 1));
+  return {by_bucket, size, servers};
+}
+
+Allocate WordOutputs(tf::OpKernelContext* context) {
+  return [context](int server, int64_t words) {
+    return Data<int64_t>(Output(context, server, {words}));
+  };
 }
 
 uint32_t Crc32c(const char* data, size_t size) {

@@ -3,10 +3,12 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "core/error.h"
+#include "core/exchange.h"
 #include "core/restorer.h"
 #include "core/table.h"
 #include "core/workers.h"
@@ -29,6 +31,10 @@ class TableResource : public tf::ResourceBase {
   // A restore may come in several op calls.
   std::mutex restorer_mutex;
   Restorer restorer{&table};
+
+  // For serving: the last saved streams that it has taken in, and the table that it covers.
+  std::set<uint64_t> streams;
+  tf::core::RefCountPtr<TableResource> base;
 };
 
 // Keeps a table alive while a kernel uses it. It never creates one.
@@ -63,14 +69,32 @@ T* Data(tf::Tensor* tensor) {
 }
 
 template <class T>
+Span<const T> SpanOf(const tf::Tensor& tensor) {
+  return {Data<T>(tensor), static_cast<size_t>(tensor.NumElements())};
+}
+
+template <class T>
 const T& Scalar(const tf::Tensor& tensor, const char* name) {
   Require(tensor.NumElements() == 1, "`", name, "` must be a scalar.");
   return *Data<T>(tensor);
 }
 
+inline RowType RowTypeOf(tf::OpKernelConstruction* context) {
+  const int number = Attr<int>(context, "row_type");
+  if (number >= 0 && number <= static_cast<int>(RowType::kInt8))
+    return static_cast<RowType>(number);
+  context->SetStatus(absl::InvalidArgumentError("There is no such `row_type`."));
+  return {};
+}
+
 tf::TensorShape ShapeOf(const std::vector<int64_t>& sizes);
 tf::OpInputList Inputs(tf::OpKernelContext* context, const char* name);
 tf::Tensor* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape);
+
+// From the op's last input.
+Owners OwnersIn(tf::OpKernelContext* context, size_t servers);
+// Allocates the op's first outputs, one for each server.
+Allocate WordOutputs(tf::OpKernelContext* context);
 
 constexpr size_t kFrameBytes = 4 << 20;
 uint32_t Crc32c(const char* data, size_t size);

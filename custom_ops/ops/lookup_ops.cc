@@ -36,51 +36,156 @@ tf::TensorShape RowsShape(const Feature& feature, size_t width) {
   return ShapeOf({static_cast<int64_t>(feature.id_count()), static_cast<int64_t>(width)});
 }
 
-class LookupKernel : public Kernel {
+// Keeps the op's `tables` alive.
+class TablesToRead {
  public:
-  explicit LookupKernel(tf::OpKernelConstruction* context) : Kernel(context), group_(context) {}
-
-  void Run(tf::OpKernelContext* context, Workers workers) override {
-    const std::vector<TablePtr> resources = FindTables(context, Inputs(context, "tables"));
-    const tf::OpInputList anchors = Inputs(context, "anchors");
-    Require(resources.size() == group_.widths().size(), "Each table needs a width.");
-    std::vector<const Table*> tables;
-    for (int t = 0; t < static_cast<int>(resources.size()); ++t) {
-      const Table& table = *tables.emplace_back(&resources[t]->table);
-      About(table.name(), [&] {
-        Require(static_cast<int64_t>(table.width()) == group_.widths()[t], "it has width ",
-                table.width(), ", not ", group_.widths()[t], ".");
-        if (t < anchors.size()) RequireUntouched(anchors[t]);
-      });
+  TablesToRead(tf::OpKernelContext* context, const std::vector<int64_t>& widths)
+      : resources_(FindTables(context, Inputs(context, "tables"))) {
+    Require(resources_.size() == widths.size(), "Each table needs a width.");
+    tables.reserve(widths.size());
+    for (size_t t = 0; t < widths.size(); ++t) {
+      const Table& table = *tables.emplace_back(&resources_[t]->table);
+      Require(static_cast<int64_t>(table.width()) == widths[t], "Table '", table.name(),
+              "': it has width ", table.width(), ", not ", widths[t], ".");
     }
-
-    const Batch batch = group_.Read(context, tables);
-    std::vector<float*> tensors;
-    for (const tf::TensorShape& shape : batch.output_shapes) {
-      tensors.push_back(Data<float>(Output(context, tensors.size(), shape)));
-    }
-    std::vector<LookupOutput> outputs;
-    for (const Group::Member& member : group_.members()) {
-      const Feature& feature = batch.features[outputs.size()];
-      LookupOutput& output = outputs.emplace_back();
-      output.vectors = group_.VectorsIn(tensors[member.output], member);
-      const int index = tensors.size() + member.rows;
-      if (member.rows >= 0 && context->output_required(index)) {
-        output.rows = Data<float>(Output(context, index, RowsShape(feature, member.width)));
-      }
-    }
-    Lookup(tables, batch.features, outputs, workers);
   }
 
+  void RequireUntouched(size_t table, const tf::Tensor& anchor) const {
+    About(tables.at(table)->name(), [&] { embedvar::RequireUntouched(anchor); });
+  }
+
+  std::vector<const Table*> tables;
+
  private:
+  std::vector<TablePtr> resources_;
+};
+
+// Allocates the op's `outputs` and `rows`.
+std::vector<LookupOutput> OutputsOf(tf::OpKernelContext* context, const Group& group,
+                                    const Batch& batch) {
+  std::vector<float*> tensors;
+  tensors.reserve(batch.output_shapes.size());
+  for (const tf::TensorShape& shape : batch.output_shapes) {
+    tensors.push_back(Data<float>(Output(context, tensors.size(), shape)));
+  }
+  std::vector<LookupOutput> outputs;
+  outputs.reserve(batch.features.size());
+  for (const Group::Member& member : group.members()) {
+    const Feature& feature = batch.features[outputs.size()];
+    LookupOutput& output = outputs.emplace_back();
+    output.vectors = group.VectorsIn(tensors[member.output], member);
+    const int index = tensors.size() + member.rows;
+    if (member.rows >= 0 && context->output_required(index)) {
+      output.rows = Data<float>(Output(context, index, RowsShape(feature, member.width)));
+    }
+  }
+  return outputs;
+}
+
+class GroupKernel : public Kernel {
+ public:
+  explicit GroupKernel(tf::OpKernelConstruction* context) : Kernel(context), group_(context) {}
+
+ protected:
   const Group group_;
+};
+
+class LookupKernel : public GroupKernel {
+  using GroupKernel::GroupKernel;
+
+  void Run(tf::OpKernelContext* context, Workers workers) override {
+    const TablesToRead found(context, group_.widths());
+    const tf::OpInputList anchors = Inputs(context, "anchors");
+    for (int t = 0; t < anchors.size(); ++t) found.RequireUntouched(t, anchors[t]);
+    const Batch batch = group_.Read(context, found.tables);
+    Lookup(found.tables, batch.features, OutputsOf(context, group_, batch), workers);
+  }
 };
 EV_REGISTER_KERNEL("EmbedVarLookup", LookupKernel);
 
-// Neither gradient reads a table, so both can run where the loss is.
-class GradientKernel : public Kernel {
+// On a cluster, a lookup is these three ops. core/exchange.h describes what passes between them.
+REGISTER_OP("EmbedVarRoute")
+    .EV_GROUP_SIGNATURE.Input("owners: int32")
+    .Output("requests: S * int64")
+    .Output("numbers: uint32")
+    .Attr("S: int >= 1")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class RouteKernel : public GroupKernel {
+  using GroupKernel::GroupKernel;
+
+  void Run(tf::OpKernelContext* context, Workers workers) override {
+    const int servers = context->num_outputs() - 1;
+    const Batch batch = group_.Read(context);
+    tf::Tensor* numbers = Output(context, servers, {int64_t(IdCount(batch.features))});
+    Route(batch.features, group_.widths().size(), OwnersIn(context, servers), WordOutputs(context),
+          Data<uint32_t>(numbers), workers);
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarRoute", RouteKernel);
+
+// `anchors` are those that lie on this server, and `anchored` their tables.
+REGISTER_OP("EmbedVarFetch")
+    .Input("tables: T * resource")
+    .Input("anchors: A * float")
+    .Input("request: int64")
+    .Output("answer: float")
+    .Attr("T: int >= 1")
+    .Attr("A: int >= 0")
+    .Attr("widths: list(int)")
+    .Attr("anchored: list(int)")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class FetchKernel : public Kernel {
  public:
-  explicit GradientKernel(tf::OpKernelConstruction* context) : Kernel(context), group_(context) {}
+  explicit FetchKernel(tf::OpKernelConstruction* context)
+      : Kernel(context),
+        widths_(Attr<std::vector<int64_t>>(context, "widths")),
+        anchored_(Attr<std::vector<int64_t>>(context, "anchored")) {}
+
+  void Run(tf::OpKernelContext* context, Workers workers) override {
+    const TablesToRead found(context, widths_);
+    const tf::OpInputList anchors = Inputs(context, "anchors");
+    for (int a = 0; a < anchors.size(); ++a) found.RequireUntouched(anchored_.at(a), anchors[a]);
+    const auto allocate = [&](int64_t size) { return Data<float>(Output(context, 0, {size})); };
+    Fetch(found.tables, SpanOf<int64_t>(context->input(context->num_inputs() - 1)), allocate,
+          workers);
+  }
+
+ private:
+  const std::vector<int64_t> widths_, anchored_;
+};
+EV_REGISTER_KERNEL("EmbedVarFetch", FetchKernel);
+
+REGISTER_OP("EmbedVarAssemble")
+    .Input("answers: S * float")
+    .EV_GROUP_SIGNATURE.Input("requests: S * int64")
+    .Input("numbers: uint32")
+    .Output("outputs: O * float")
+    .Output("rows: R * float")
+    .Attr("S: int >= 1")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class AssembleKernel : public GroupKernel {
+  using GroupKernel::GroupKernel;
+
+  void Run(tf::OpKernelContext* context, Workers workers) override {
+    std::vector<Span<const int64_t>> requests;
+    std::vector<Span<const float>> answers;
+    for (const tf::Tensor& x : Inputs(context, "requests")) requests.push_back(SpanOf<int64_t>(x));
+    for (const tf::Tensor& x : Inputs(context, "answers")) answers.push_back(SpanOf<float>(x));
+    const Batch batch = group_.Read(context);
+    Assemble(batch.features, group_.widths(), requests, answers,
+             SpanOf<uint32_t>(context->input(context->num_inputs() - 1)),
+             OutputsOf(context, group_, batch), workers);
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarAssemble", AssembleKernel);
+
+// Neither gradient reads a table, so both can run where the loss is.
+class GradientKernel : public GroupKernel {
+ public:
+  using GroupKernel::GroupKernel;
 
  protected:
   // A feature's rows are left null where the caller has no need of them and passed a scalar.
@@ -101,8 +206,6 @@ class GradientKernel : public Kernel {
     return lookups;
   }
   virtual bool NeedsRows(const Feature& feature) const = 0;
-
-  const Group group_;
 };
 
 // Gives the values and indices of an IndexedSlices for each wanted table's anchor. The values are

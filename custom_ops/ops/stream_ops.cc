@@ -14,7 +14,7 @@ using tf::shape_inference::UnknownShape;
 constexpr int64_t kCursorSize = sizeof(Cursor) / sizeof(int64_t);
 
 // Reads up to `max_frames` from `cursor`, which is four zeros at the start and ends in a 1 at the
-// end.
+// end. Rows frames have their values in `row_type`, and stop with `last_bucket`.
 REGISTER_OP("EmbedVarReadFrames")
     .Input("table: resource")
     .Input("cursor: int64")
@@ -23,12 +23,17 @@ REGISTER_OP("EmbedVarReadFrames")
     .Output("frames: string")
     .Output("next_cursor: int64")
     .Attr("values_only: bool")
+    .Attr("row_type: int = 0")
+    .Attr("last_bucket: int = 4095")
     .SetShapeFn(UnknownShape);
 
 class ReadFramesKernel : public TableKernel {
  public:
-  explicit ReadFramesKernel(tf::OpKernelConstruction* context)
-      : TableKernel(context), values_only_(Attr<bool>(context, "values_only")) {}
+  explicit ReadFramesKernel(tf::OpKernelConstruction* context) : TableKernel(context) {
+    request_.values_only = Attr<bool>(context, "values_only");
+    request_.value_type = RowTypeOf(context);
+    request_.last_hash = LastHashOf(Attr<int>(context, "last_bucket"));
+  }
 
   void Use(tf::OpKernelContext* context, TableResource& resource) override {
     Cursor cursor;
@@ -37,10 +42,12 @@ class ReadFramesKernel : public TableKernel {
     const uint64_t max_frames = Scalar<int64_t>(context->input(2), "max_frames");
     const int64_t max_bytes = Scalar<int64_t>(context->input(3), "max_bytes");
     Require(max_bytes > 0, "`max_bytes` must be positive. Received: ", max_bytes);
+    Require(cursor.finished || cursor.next_hash <= request_.last_hash, "`cursor` is past the end.");
+    Table::ChunkRequest request = request_;
+    request.max_bytes = max_bytes;
     std::vector<tf::tstring> frames;
     while (!cursor.finished && frames.size() < max_frames) {
-      frames.emplace_back(
-          ReadFrame(resource.table, {size_t(max_bytes), values_only_}, MaskedCrc32c, &cursor));
+      frames.emplace_back(ReadFrame(resource.table, request, MaskedCrc32c, &cursor));
     }
     std::move(frames.begin(), frames.end(),
               Data<tf::tstring>(Output(context, 0, {static_cast<int64_t>(frames.size())})));
@@ -48,7 +55,7 @@ class ReadFramesKernel : public TableKernel {
   }
 
  private:
-  const bool values_only_;
+  Table::ChunkRequest request_ = {};
 };
 EV_REGISTER_KERNEL("EmbedVarReadFrames", ReadFramesKernel);
 
@@ -129,6 +136,31 @@ class DecodeFrameKernel : public Kernel {
   }
 };
 EV_REGISTER_KERNEL("EmbedVarDecodeFrame", DecodeFrameKernel);
+
+// Gives each row's bytes as a table of that type stores them.
+REGISTER_OP("EmbedVarPackRows")
+    .Input("values: float")
+    .Output("packed: uint8")
+    .Attr("row_type: int")
+    .SetShapeFn(UnknownShape);
+
+class PackRowsKernel : public Kernel {
+ public:
+  explicit PackRowsKernel(tf::OpKernelConstruction* context)
+      : Kernel(context), type_(RowTypeOf(context)) {}
+
+  void Run(tf::OpKernelContext* context, Workers) override {
+    const tf::Tensor& values = context->input(0);
+    Require(values.dims() == 2, "`values` must be a matrix.");
+    const RowCodec codec(values.dim_size(1), type_);
+    tf::Tensor* packed = Output(context, 0, ShapeOf({values.dim_size(0), int64_t(codec.bytes())}));
+    codec.EncodeRows(Data<float>(values), values.dim_size(0), Data<char>(packed));
+  }
+
+ private:
+  const RowType type_;
+};
+EV_REGISTER_KERNEL("EmbedVarPackRows", PackRowsKernel);
 
 REGISTER_OP("EmbedVarCopy")
     .Input("source: resource")

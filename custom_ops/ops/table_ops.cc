@@ -86,6 +86,36 @@ class CreateKernel : public Kernel {
 };
 EV_REGISTER_KERNEL("EmbedVarCreate", CreateKernel);
 
+// What a copy needs in order to read as the table does.
+REGISTER_OP("EmbedVarDescribe")
+    .Input("table: resource")
+    .Output("table_name: string")
+    .Output("sample: float")
+    .Output("seed: int64")
+    .Output("by_remainder: bool")
+    .Output("row_type: int32")
+    .Output("filtered: bool")
+    .Output("default_value: float")
+    .SetShapeFn(UnknownShape);
+
+class DescribeKernel : public TableKernel {
+  using TableKernel::TableKernel;
+
+  void Use(tf::OpKernelContext* context, TableResource& resource) override {
+    const Origin origin = resource.table.origin();
+    const Options& options = resource.table.options();
+    const int64_t width = origin.width, rows = origin.sample.size() / width;
+    *Data<tf::tstring>(Output(context, 0, {})) = resource.table.name();
+    std::copy_n(origin.sample.data(), rows * width, Data<float>(Output(context, 1, {rows, width})));
+    *Data<int64_t>(Output(context, 2, {})) = origin.seed;
+    *Data<bool>(Output(context, 3, {})) = origin.by_remainder;
+    *Data<int32_t>(Output(context, 4, {})) = static_cast<int>(options.row_type);
+    *Data<bool>(Output(context, 5, {})) = options.admission.min_count > 0;
+    *Data<float>(Output(context, 6, {})) = options.admission.default_value;
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarDescribe", DescribeKernel);
+
 REGISTER_OP("EmbedVarSize").Input("table: resource").Output("size: int64").SetShapeFn(ScalarShape);
 
 class SizeKernel : public TableKernel {
@@ -176,6 +206,7 @@ REGISTER_OP("EmbedVarWrite")
     .Input("slot_names: string")
     .Input("slot_widths: int64")
     .Input("slot_initials: float")
+    .Input("least_clock: int64")
     .SetShapeFn(NoOutputs);
 
 class WriteKernel : public TableKernel {
@@ -202,7 +233,7 @@ class WriteKernel : public TableKernel {
     resource.table.Write({static_cast<size_t>(total - waiting), static_cast<size_t>(waiting),
                           Data<int64_t>(input(1)), Data<int64_t>(input(2)), Data<int64_t>(input(3)),
                           Data<float>(input(5)), Data<float>(input(6))},
-                         described.slots);
+                         described.slots, Scalar<int64_t>(input(10), "least_clock"));
   }
 };
 EV_REGISTER_KERNEL("EmbedVarWrite", WriteKernel);

@@ -200,7 +200,10 @@ def test_a_layer_made_while_its_parent_is_built_symbolically():
 def test_a_trained_model_frees_its_tables_when_it_is_dropped():
     model = click_model(ev.optimizers.Adam())
     fit(model)
-    table, handle = weakref.ref(tables_of(model)["users"]), tables_of(model)["users"].handle
+    table, handle = (
+        weakref.ref(tables_of(model)["users"]),
+        tables_of(model)["users"].shards.handles[0],
+    )
     del model
     for _ in range(3):
         gc.collect()

@@ -114,7 +114,7 @@ class IncrementalManager:
 
     def _require_every_table(self, path: str) -> None:
         missing = [
-            node.resource.name
+            node.shards.name
             for node in tf.train.TrackableView(self.checkpoint).descendants()
             if isinstance(node, StreamedRows) and node not in self._follower.tables
         ]

@@ -37,7 +37,7 @@ class Save:
     name: str
     parent: str | None
     index_digest: str
-    shard_sizes: list[int]
+    shard_sizes: list[int] = dataclasses.field(hash=False)
 
     @property
     def number(self) -> int:

@@ -18,8 +18,8 @@ from tf_embedvar.table import stream
 from tf_embedvar.table.admission import MOST_COUNT, CounterFilter
 from tf_embedvar.table.options import Options
 from tf_embedvar.table.origin import Origin
-from tf_embedvar.table.resource import Resource
 from tf_embedvar.table.rows import Rows, not_empty
+from tf_embedvar.table.shards import Shards
 from tf_embedvar.table.storage import Storage
 
 _SCRATCH_BYTES = 64 << 20
@@ -34,7 +34,7 @@ def list_tables(path: Any) -> list[str]:
 def read_rows(path: Any, name: str) -> Iterator[Rows]:
     """Yields a saved table in pieces of bounded size, in no useful order.
 
-    A delta, or a checkpoint that links SSD segments, is first put together in a temporary folder.
+    A delta, or a checkpoint with SSD segments or shards, is first joined in a temporary folder.
     """
     with _open_table(path, name) as source:
         if source.is_self_contained:
@@ -43,9 +43,9 @@ def read_rows(path: Any, name: str) -> Iterator[Rows]:
         with tempfile.TemporaryDirectory() as folder:
             options = Options(CounterFilter(MOST_COUNT), storage=Storage(_SCRATCH_BYTES, folder))
             origin = Origin.blank(source.header.rows.values.shape[1])
-            with contextlib.closing(Resource(name, origin, options)) as scratch:
-                source.restore(scratch.handle)
-                yield from not_empty(stream.rows_in(stream.read(scratch.handle)))
+            with contextlib.closing(Shards(name, origin, options)) as scratch:
+                source.restore(scratch)
+                yield from not_empty(stream.rows_in(stream.read(scratch)))
 
 
 def warm_start(
@@ -69,7 +69,7 @@ def warm_start(
                 f"Layer '{layer.name}' has width {layer.output_dim}, and the table in '{path}' has "
                 f"width {width}. Pass `resize=True` to keep the leading columns."
             )
-        source.restore(layer.table.handle, bool(resize))
+        source.restore(layer.table.shards, bool(resize))
 
 
 def _by_name(sources: list[Source]) -> dict[str, Source]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
@@ -15,9 +16,10 @@ import tensorflow as tf
 
 from tf_embedvar.checkpoint import manifest
 from tf_embedvar.layers.embedding_variable import FRAME_DATASET
-from tf_embedvar.table import stream
-from tf_embedvar.table.checkpointing import EXPORTED, read_exported
+from tf_embedvar.table import checkpointing, stream
+from tf_embedvar.table.checkpointing import EXPORTED, SHARD
 from tf_embedvar.table.library import ops
+from tf_embedvar.table.shards import Shards
 
 _WEIGHTS = "model.weights.h5"
 
@@ -26,11 +28,15 @@ _WEIGHTS = "model.weights.h5"
 class Source:
     """One saved table."""
 
-    object_path: str
+    key: str
     frames: Callable[[], Iterator[bytes]]
-    # Only in a checkpoint, where a table's rows may also lie in segments and in older checkpoints.
+    # Only in a checkpoint, where rows may also lie in segments, other shards and older checkpoints.
     prefix: str | None = None
-    has_segments: bool = False
+    is_scattered: bool = False
+
+    @property
+    def object_path(self) -> str:
+        return self.key.removesuffix(EXPORTED)
 
     @functools.cached_property
     def header(self) -> stream.Frame:
@@ -38,20 +44,20 @@ class Source:
 
     @property
     def is_self_contained(self) -> bool:
-        return self.header.kind != stream.DELTA and not self.has_segments
+        return self.header.kind != stream.DELTA and not self.is_scattered
 
-    def restore(self, handle: tf.Tensor, resize: bool = False) -> None:
+    def restore(self, shards: Shards, resize: bool = False) -> None:
         if self.prefix is None:
-            stream.restore(handle, self.frames(), resize)
+            stream.restore(shards, self.frames(), resize)
         else:
-            ops.embed_var_restore(self.prefix, [self.object_path], 0, [handle], resize)
+            checkpointing.restore(self.prefix, {self.key: shards}, resize=resize)
 
 
 @contextlib.contextmanager
 def open_sources(path: str) -> Iterator[list[Source]]:
     with stream.naming(path), contextlib.ExitStack() as files:
         if prefix := _checkpoint_at(path):
-            yield _in_checkpoint(prefix)
+            yield in_checkpoint(prefix)
         else:
             yield _in_weights([files.enter_context(h5py.File(x)) for x in _weights_at(path, files)])
 
@@ -64,26 +70,23 @@ def _checkpoint_at(path: str) -> str | None:
     return next((x for x in candidates if tf.io.gfile.exists(f"{x}.index")), None)
 
 
-def _in_checkpoint(prefix: str) -> list[Source]:
-    keys = {key.decode() for key in ops.embed_var_list_entries(prefix).numpy()}
+def in_checkpoint(prefix: str) -> list[Source]:
+    entries = {entry.decode() for entry in ops.embed_var_list_entries(prefix).numpy()}
 
-    def frames(table_key: str) -> Iterator[bytes]:
-        number = 0
-        while (key := f"{table_key}/.FRAMES/{number}") in keys:
-            yield ops.embed_var_read_entry(prefix, key).numpy()
-            number += 1
+    def frames(key: str) -> Iterator[bytes]:
+        saved = (ops.embed_var_read_saved_frame(prefix, key, n).numpy() for n in itertools.count())
+        return itertools.takewhile(bool, saved)
 
-    def exported(key: str) -> Iterator[bytes]:
-        return iter(read_exported(prefix, key).numpy())
-
-    streamed = {key.partition("/.FRAMES/")[0] for key in keys if "/.FRAMES/" in key}
+    streams = {entry.partition("/.FRAMES/")[0] for entry in entries if "/.FRAMES/" in entry}
+    streams |= {entry for entry in entries if entry.endswith(EXPORTED)}
     return [
-        Source(key, functools.partial(frames, key), prefix, f"{key}/.SEGMENTS/0" in keys)
-        for key in streamed
-    ] + [
-        Source(key.removesuffix(EXPORTED), functools.partial(exported, key))
-        for key in keys
-        if key.endswith(EXPORTED)
+        Source(
+            key,
+            functools.partial(frames, stream_key),
+            prefix,
+            is_scattered=key != stream_key or f"{key}/.SEGMENTS/0" in entries,
+        )
+        for key, stream_key in {name.partition(SHARD)[0]: name for name in streams}.items()
     ]
 
 

@@ -184,7 +184,7 @@ class EmbeddingVariable(LookupLayer):
         for name, weight in self._other_weights().items():
             store[name] = weight
         max_bytes = int(min(stream.FRAME_BYTES, getattr(store, "max_shard_size", np.inf) / 2))
-        for number, frame in enumerate(stream.read(self.table.handle, max_bytes)):
+        for number, frame in enumerate(stream.read(self.table.shards, max_bytes)):
             store[f"{FRAME_DATASET}{number}"] = np.frombuffer(frame, np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
@@ -192,7 +192,7 @@ class EmbeddingVariable(LookupLayer):
         names = (f"{FRAME_DATASET}{number}" for number in itertools.count())
         frames = (store[name].tobytes() for name in itertools.takewhile(saved.__contains__, names))
         with stream.naming(getattr(getattr(store, "h5_file", None), "filename", "the weights")):
-            stream.restore(self.table.handle, frames)
+            stream.restore(self.table.shards, frames)
         for name, weight in self._other_weights().items():
             weight.assign(store[name])
 

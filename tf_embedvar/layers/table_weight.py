@@ -31,7 +31,7 @@ class TableWeight(keras.Variable):
 
     def numpy(self) -> np.ndarray:
         # `set_weights` compares shapes before it calls `assign`.
-        return np.full(ANCHOR_SHAPE, SavedTable(tuple(stream.read(self._table.handle))))
+        return np.full(ANCHOR_SHAPE, SavedTable(tuple(stream.read(self._table.shards))))
 
     def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -40,7 +40,7 @@ class TableWeight(keras.Variable):
         source = table_of(value)
         saved = value.flat[0] if isinstance(value, np.ndarray) and value.size else None
         if isinstance(saved, SavedTable):
-            stream.restore(self._table.handle, saved.frames)
+            stream.restore(self._table.shards, saved.frames)
         elif source is None:
             raise ValueError(
                 f"Layer '{self._table.name}': its weight stands for a whole table, and takes only "
@@ -48,7 +48,7 @@ class TableWeight(keras.Variable):
                 "`layer.table.insert(ids, values)`, and train them with `tf_embedvar.optimizers`."
             )
         else:
-            stream.copy(source.handle, self._table.handle)
+            stream.copy(source.shards, self._table.shards)
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
         self._initialize(self._table.anchor)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_embedvar.optimizers.accumulator import Accumulator
 from tf_embedvar.table import update
-from tf_embedvar.table.table import Table, require_one_replica
+from tf_embedvar.table.table import Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,6 @@ class TableSteps(tf.Module):
         """
         numbers = {table: number for number, table in enumerate(self.tables)}
         for table in packets:
-            require_one_replica(f"Layer '{table.name}'")
             if table not in numbers:
                 raise ValueError(
                     f"Layer '{table.name}' was not among the variables that this optimizer was "

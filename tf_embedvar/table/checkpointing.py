@@ -3,20 +3,23 @@
 import collections
 import contextlib
 import contextvars
+import os
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_embedvar.internals import Trackable, register_checkpoint_saver
 from tf_embedvar.table import stream
 from tf_embedvar.table.library import ops
-from tf_embedvar.table.resource import Resource
+from tf_embedvar.table.shards import Shards
 
 _PACKAGE, _SAVER = "tf_embedvar", "Table"
 EXPORTED = "/.ATTRIBUTES/frames"  # ends a table's key in the variables of a SavedModel
+SHARD = "/.SHARDS/"  # and a number, after the key of a table that was saved by several servers
 
 
 class StreamedRows(Trackable):
@@ -26,14 +29,14 @@ class StreamedRows(Trackable):
     must not use one: without this package, its loader would skip the table with a mere warning.
     """
 
-    def __init__(self, resource: Resource) -> None:
-        self.resource = resource
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         """Takes the copy that an asynchronous checkpoint writes while training goes on."""
         if self not in object_map:
-            object_map[self] = StreamedRows(self.resource.blank_twin())
-        stream.copy(self.resource.handle, object_map[self].resource.handle)
+            object_map[self] = StreamedRows(self.shards.blank_twin())
+        stream.copy(self.shards, object_map[self].shards)
 
 
 class Follower:
@@ -62,9 +65,9 @@ _follower: contextvars.ContextVar[Follower | None] = contextvars.ContextVar(
 
 def _unfollow(follower: int, tables: Iterable[StreamedRows]) -> None:
     # A table that is collected along with its follower may be gone already.
-    for resource in [rows.resource for rows in tables if not rows.resource.closed]:
-        with tf.init_scope(), contextlib.suppress(tf.errors.FailedPreconditionError):
-            ops.embed_var_unfollow(resource.handle, follower)
+    for part in [part for rows in tables for part in rows.shards.parts if not part.closed]:
+        with tf.init_scope(), contextlib.suppress(tf.errors.OpError):
+            ops.embed_var_unfollow(part.handle, follower)
 
 
 def _follow(tables: dict[str, StreamedRows]) -> tuple[int, bool]:
@@ -75,45 +78,70 @@ def _follow(tables: dict[str, StreamedRows]) -> tuple[int, bool]:
     return follower.id, follower.delta
 
 
-def _by_device(tables: dict[str, StreamedRows]) -> Iterator[tuple[str, list[str], list[tf.Tensor]]]:
-    keys_by_device = collections.defaultdict(list)
-    for key, rows in tables.items():
-        keys_by_device[rows.resource.handle.device].append(key)
-    for device, keys in keys_by_device.items():
-        yield device, keys, [tables[key].resource.handle for key in keys]
+def _by_device(
+    tables: dict[str, Shards], key_of_part: Callable[[str, Shards, int], str]
+) -> Iterator[tuple[str, tuple[str, ...], tuple[tf.Tensor, ...]]]:
+    parts = collections.defaultdict(list)
+    for key, shards in tables.items():
+        for number, handle in enumerate(shards.handles):
+            parts[handle.device].append((key_of_part(key, shards, number), handle))
+    for device, pairs in parts.items():
+        keys, handles = zip(*pairs, strict=True)
+        yield device, keys, handles
+
+
+def _saved_key(key: str, shards: Shards, number: int) -> str:
+    return f"{key}{SHARD}{number}" if len(shards.parts) > 1 else key
+
+
+def _require_shared(prefix: tf.Tensor, tables: Iterable[Shards]) -> None:
+    servers = {x for shards in tables if shards.layout.is_remote for x in shards.layout.servers}
+    if not servers or (path := tf.get_static_value(prefix)) is None:
+        return
+    folder = os.path.dirname(np.asarray(path).item().decode())
+    probe = os.path.join(folder, f".tf_embedvar.{secrets.token_hex(8)}")
+    with tf.init_scope():
+        tf.io.write_file(probe, "")
+        try:
+            for server in sorted(servers):
+                with tf.device(server):
+                    tf.io.read_file(probe)
+        except (tf.errors.NotFoundError, tf.errors.PermissionDeniedError):
+            raise ValueError(
+                f"The server {server} does not see the folder '{folder}' as this process does. "
+                "Each server writes its own rows, so save to a file system that all of them share."
+            ) from None
+        finally:
+            tf.io.gfile.remove(probe)
 
 
 def _save(trackables: dict[str, StreamedRows], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     """Each task writes one bundle, which TensorFlow then merges into the checkpoint."""
+    tables = {key: rows.shards for key, rows in trackables.items()}
+    _require_shared(file_prefix, tables.values())
     prefix = tf.strings.regex_replace(file_prefix, f"-{_PACKAGE}.{_SAVER}$", "")
     follower, delta = _follow(trackables)
-    parts: list[tf.Tensor] = []
-    for device, keys, handles in _by_device(trackables):
-        part = tf.strings.join([file_prefix, f"_{len(parts)}"])
+    bundles, saves = [], []
+    for device, keys, handles in _by_device(tables, _saved_key):
+        bundles.append(tf.strings.join([file_prefix, f"_{len(bundles)}"]))
         with tf.device(device):
-            saved = ops.embed_var_save(prefix, keys, follower, handles, part, delta)
-            with tf.control_dependencies([saved]):
-                parts.append(tf.identity(part))
-    return parts
+            saves.append(ops.embed_var_save(prefix, keys, follower, handles, bundles[-1], delta))
+    with tf.control_dependencies(saves):
+        return [tf.identity(bundle) for bundle in bundles]
 
 
-def read_exported(prefix: Any, key: str) -> tf.Tensor:
-    return tf.raw_ops.RestoreV2(
-        prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[tf.string]
-    )[0]
+def restore(
+    prefix: Any, tables: dict[str, Shards], follower: int = 0, resize: bool = False
+) -> None:
+    """Each task reads its own buckets, however many shards the tables were saved in."""
+    for device, keys, handles in _by_device(tables, lambda key, *_: key):
+        with tf.device(device):
+            ops.embed_var_restore(prefix, keys, follower, handles, resize)
 
 
 def _restore(trackables: dict[str, StreamedRows], merged_prefix: tf.Tensor) -> None:
-    streamed = {}
-    for key, rows in trackables.items():
-        if key.endswith(EXPORTED):
-            stream.restore_all(rows.resource.handle, read_exported(merged_prefix, key))
-        else:
-            streamed[key] = rows
-    follower, _ = _follow(streamed)
-    for device, keys, handles in _by_device(streamed):
-        with tf.device(device):
-            ops.embed_var_restore(merged_prefix, keys, follower, handles, resize=False)
+    tables = {key: rows.shards for key, rows in trackables.items()}
+    restore(merged_prefix, tables, _follow(trackables)[0])
 
 
 register_checkpoint_saver(

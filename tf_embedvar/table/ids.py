@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,16 @@ from tf_embedvar.arguments import INT64_MAX
 from tf_embedvar.internals import in_symbolic_scope
 
 Ids = Any  # a dense, ragged or sparse tensor, or anything that converts to a dense one
+
+
+_EXACT_FLOATS = {tf.float32: 2**24, tf.float64: 2**53}
+
+
+class Kind(NamedTuple):
+    rank: int | None
+    dtype: tf.DType
+    ragged: bool
+    sparse: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +41,10 @@ class Spec:
             isinstance(tensor, tf.RaggedTensor) or getattr(tensor, "ragged", False),
             isinstance(tensor, tf.SparseTensor) or getattr(tensor, "sparse", False),
         )
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.shape.rank, self.dtype, self.ragged, self.sparse)
 
 
 def as_tensor(value: Any) -> Any:
@@ -56,12 +70,19 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], tensor: Any) -> Any:
 
 
 def is_stand_in(dtype: tf.DType) -> bool:
-    """Whether ids are placeholders that will never be computed.
+    """Whether ids are floats only because Keras has forgotten what a subclassed model takes.
 
-    To rebuild a subclassed model on loading, Keras calls it on float32 placeholders, whatever its
-    inputs really are.
+    It calls one on float32 placeholders to rebuild it on loading, and to trace the default
+    signature of any SavedModel that it is in.
     """
-    return dtype.is_floating and in_symbolic_scope()
+    return dtype.is_floating and (in_symbolic_scope() or _in_default_signature())
+
+
+def _in_default_signature() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and getattr(graph, "name", None) != "serving_default":
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
 
 def check_dtype(owner: str, dtype: tf.DType) -> None:
@@ -69,14 +90,21 @@ def check_dtype(owner: str, dtype: tf.DType) -> None:
         raise TypeError(
             f"{owner}: `ids` must be integers or strings, since floats cannot tell large ids "
             "apart. Keras casts to float32 unless told otherwise: start the model with "
-            f"`keras.Input(shape, dtype='int64')`. Received: ids.dtype={dtype.name}"
+            "`keras.Input(shape, dtype='int64')`, or give the export of a subclassed one an "
+            f"`input_signature`. Received: ids.dtype={dtype.name}"
         )
 
 
 def _dense_keys(ids: tf.Tensor) -> tf.Tensor:
     if ids.dtype == tf.string:
         return tf.strings.to_hash_bucket_fast(ids, INT64_MAX)
-    return tf.cast(ids, tf.int64)
+    if not ids.dtype.is_floating:
+        return tf.cast(ids, tf.int64)
+    limit = _EXACT_FLOATS.get(ids.dtype, 2**8)
+    is_exact = tf.reduce_all((tf.abs(ids) < limit) & (tf.floor(ids) == ids))
+    message = f"Float ids must be whole and below {limit}. Export with an `input_signature`."
+    with tf.control_dependencies([tf.debugging.Assert(is_exact, [message])]):
+        return tf.cast(tf.identity(ids), tf.int64)
 
 
 def as_keys(owner: str, ids: Ids) -> Any:

@@ -1,15 +1,15 @@
-"""The one grouped lookup, and its gradient."""
+"""The one grouped lookup."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_embedvar import arguments
-from tf_embedvar.table.anchor import ANCHOR_SHAPE
+from tf_embedvar.table import lookup_ops
+from tf_embedvar.table.exporting import current_export
 from tf_embedvar.table.ids import Ids, Spec, as_keys, as_tensor, check_dtype, is_stand_in, key_of
-from tf_embedvar.table.library import ops
 
 if TYPE_CHECKING:
     from tf_embedvar.table.table import Table
@@ -121,28 +121,22 @@ def lookup(
     for one in inputs:
         one.flatten()
 
-    tables = list(dict.fromkeys(use.table for use in uses))
-    numbers = {table: number for number, table in enumerate(tables)}
-    weighted = [source.weights is not None for source in sources]
-    outputs, _ = ops.embed_var_lookup(
-        tables=[table.handle for table in tables],
-        anchors=[table.anchor.value() for table in tables if differentiable],
-        ids=[one.flat_keys for one in inputs],
-        bags=[tensor for one in inputs for tensor in one.bags],
-        weights=[one.flat_weights for one in inputs if one.weights is not None],
-        O=len(specs),
-        R=sum(bool(has or use.max_norm) for use, has in zip(uses, weighted, strict=True)),
-        widths=[table.width for table in tables],
-        feature_tables=[numbers[use.table] for use in uses],
-        layouts=[("dense", "ragged", "sparse")[len(source.bags)] for source in sources],
-        combiners=[use.combiner or "none" for use in uses],
-        weighted=weighted,
-        padded=[use.mask_value is not None for use in uses],
-        paddings=[0 if use.mask_value is None else key_of(use.mask_value) for use in uses],
-        max_norms=[use.max_norm or 0.0 for use in uses],
-        stacked=stacked,
-        joined=concat,
-    )
+    export = None if tf.executing_eagerly() else current_export()
+    if export and export.look_up:
+        features = [x.feature(uses[f], f if stacked else None) for f, x in enumerate(sources)]
+        outputs = export.look_up(features)
+        if concat:
+            flat = (
+                tf.reshape(x, [-1, use.table.width]) for x, use in zip(outputs, uses, strict=True)
+            )
+            outputs = [tf.concat(list(flat), axis=1)]
+    else:
+        tables = list(dict.fromkeys(use.table for use in uses))
+        group = _group(tables, uses, inputs, sources, stacked, concat)
+        outputs = lookup_ops.run(tables, group, differentiable, exporting=export is not None)
+    for use, source in zip(uses, sources, strict=True):
+        if differentiable and not source.ids.dtype.is_floating:
+            use.table.seen_ids.add(source.spec.kind)
     if concat:
         outputs[0].set_shape(specs[0].shape)
         return outputs
@@ -152,6 +146,46 @@ def lookup(
     ]
 
 
+def _group(
+    tables: list["Table"],
+    uses: Sequence[Use],
+    inputs: list["_Input"],
+    sources: list["_Input"],
+    stacked: bool,
+    concat: bool,
+) -> dict[str, Any]:
+    """Returns the arguments that custom_ops/ops/group.h describes."""
+    numbers = {table: number for number, table in enumerate(tables)}
+    weighted = [source.weights is not None for source in sources]
+    return {
+        "ids": [one.flat_keys for one in inputs],
+        "bags": [tensor for one in inputs for tensor in one.bags],
+        "weights": [one.flat_weights for one in inputs if one.weights is not None],
+        "O": 1 if concat else len(uses),
+        "R": sum(bool(has or use.max_norm) for use, has in zip(uses, weighted, strict=True)),
+        "widths": [table.width for table in tables],
+        "feature_tables": [numbers[use.table] for use in uses],
+        "layouts": [("dense", "ragged", "sparse")[len(source.bags)] for source in sources],
+        "combiners": [use.combiner or "none" for use in uses],
+        "weighted": weighted,
+        "padded": [use.mask_value is not None for use in uses],
+        "paddings": [0 if use.mask_value is None else key_of(use.mask_value) for use in uses],
+        "max_norms": [use.max_norm or 0.0 for use in uses],
+        "stacked": stacked,
+        "joined": concat,
+    }
+
+
+class FlatFeature(NamedTuple):
+    """One feature, as plain tensors."""
+
+    use: Use
+    ids: Ids  # as they were given, perhaps with other features
+    keys: tf.Tensor
+    bags: Sequence[tf.Tensor]  # none, the row splits, or the indices and the dense shape
+    weights: tf.Tensor | None
+
+
 class _Input:
     """Ids and weights, taken apart into the plain tensors that the op reads."""
 
@@ -159,10 +193,12 @@ class _Input:
         self.use = use
         self.ids = as_tensor(ids)
         self.weights = None if weights is None else as_tensor(weights)
+        self.spec = Spec.of(self.ids)
         self.bags: list[tf.Tensor] = []
+        self.flat_weights: tf.Tensor | None = None
 
     def output_spec(self, use: Use, stacked: bool) -> Spec:
-        specs: list[Any] = [None if x is None else Spec.of(x) for x in (self.ids, self.weights)]
+        specs: list[Any] = [self.spec, None if self.weights is None else Spec.of(self.weights)]
         return use.output_spec(*(map(column_spec, specs) if stacked else specs))
 
     def flatten(self) -> None:
@@ -186,6 +222,12 @@ class _Input:
         with tf.control_dependencies(checks):
             self.flat_weights = tf.identity(tf.cast(weights, tf.float32))
 
+    def feature(self, use: Use, column: int | None) -> FlatFeature:
+        keys, weights = self.flat_keys, self.flat_weights
+        if column is not None:
+            keys, weights = keys[:, column], None if weights is None else weights[:, column]
+        return FlatFeature(use, self.ids, keys, self.bags, weights)
+
     def unflatten(self, output: tf.Tensor, spec: Spec) -> Any:
         if not spec.ragged:
             output.set_shape(spec.shape)
@@ -206,48 +248,3 @@ def _take_apart(tensor: Any) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
     if isinstance(tensor, tf.SparseTensor):
         return tensor.values, [tensor.indices]
     return tensor, []
-
-
-_GROUP_ATTRIBUTES = (
-    *("widths", "feature_tables", "layouts", "combiners", "weighted", "padded", "paddings"),
-    *("max_norms", "stacked", "joined"),
-)
-
-
-@tf.RegisterGradient("EmbedVarLookup")
-def _lookup_gradient(op: Any, *upstream: Any) -> list[Any]:
-    positions, start = {}, 0
-    for name in "TAIBW":  # the lengths of the op's lists of inputs
-        positions[name] = range(start, start + op.get_attr(name))
-        start = positions[name].stop
-    outputs = op.get_attr("O")
-    common = {name: op.get_attr(name) for name in _GROUP_ATTRIBUTES}
-    for argument, name in (("ids", "I"), ("bags", "B"), ("weights", "W")):
-        common[argument] = [op.inputs[i] for i in positions[name]]
-    common["upstream"] = upstream[:outputs]
-    rows = op.outputs[outputs:]
-
-    gradients: list[Any] = [None] * start
-    unneeded = getattr(op, "skip_input_indices", None) or ()
-    anchors = [i for i in positions["A"] if i not in unneeded]
-    if anchors:
-        # Rows that nothing reads are not written by the lookup in the first place.
-        norms = [
-            n for n, has in zip(common["max_norms"], common["weighted"], strict=True) if n or has
-        ]
-        packets, indices = ops.embed_var_row_gradients(
-            rows=[read if norm else 0.0 for read, norm in zip(rows, norms, strict=True)],
-            wanted=[i - positions["A"].start for i in anchors],
-            G=len(anchors),
-            **common,
-        )
-        shape = tf.constant(ANCHOR_SHAPE)
-        for i, values, index in zip(anchors, packets, indices, strict=True):
-            gradients[i] = tf.IndexedSlices(values, index, shape)
-    if any(i not in unneeded for i in positions["W"]):
-        gradients[positions["W"].start :] = ops.embed_var_weight_gradients(rows=rows, **common)
-    return gradients
-
-
-tf.no_gradient("EmbedVarRowGradients")
-tf.no_gradient("EmbedVarWeightGradients")

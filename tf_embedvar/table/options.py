@@ -12,7 +12,7 @@ from tf_embedvar.table.storage import Storage, scoped_storage
 Admission = CounterFilter | BloomFilter
 Eviction = StepsToLive | L2Threshold | Capacity
 
-_ROW_DTYPES = ("float32", "float16", "bfloat16")
+ROW_TYPES = ("float32", "float16", "bfloat16", "int8")  # the last only for lookups
 _FILTERS, _RULES = (CounterFilter, BloomFilter), (StepsToLive, L2Threshold, Capacity)
 
 
@@ -22,6 +22,7 @@ class Options:
     eviction: Eviction | Sequence[Eviction] | None = None
     storage: Storage = dataclasses.field(default_factory=Storage)
     row_dtype: str = "float32"
+    lookups_only: bool = False
 
     @classmethod
     def checked(
@@ -31,7 +32,7 @@ class Options:
             arguments.instance(owner, "admission", admission, *_FILTERS),
             tuple(eviction) if isinstance(eviction, list) else eviction,
             arguments.instance(owner, "storage", storage, Storage) or scoped_storage(),
-            arguments.one_of(owner, "row_dtype", _dtype_name(row_dtype), _ROW_DTYPES),
+            arguments.one_of(owner, "row_dtype", _dtype_name(row_dtype), ROW_TYPES[:-1]),
         )
         kinds = {type(arguments.instance(owner, "eviction", x, *_RULES)) for x in options.rules}
         if len(kinds) < len(options.rules):
@@ -48,14 +49,18 @@ class Options:
         given = self.eviction if isinstance(self.eviction, tuple) else [self.eviction]
         return [rule for rule in given if rule is not None]
 
-    def for_lookups(self) -> "Options":
+    @property
+    def row_type(self) -> int:
+        return ROW_TYPES.index(self.row_dtype)
+
+    def for_lookups(self, quantize: str | None = None) -> "Options":
         """Returns what a copy that is never trained needs to give the same answers."""
         admission = self.admission and CounterFilter(1, self.admission.default_value)
-        return Options(admission, row_dtype=self.row_dtype)
+        return Options(admission, row_dtype=quantize or self.row_dtype, lookups_only=True)
 
     def numbers(self) -> dict[str, float]:
         """Returns the settings by the names that custom_ops/core/options.cc reads."""
-        numbers: dict[str, float] = {"row_type": _ROW_DTYPES.index(self.row_dtype)}
+        numbers: dict[str, float] = {"row_type": self.row_type, "lookups_only": self.lookups_only}
         for option in filter(None, [self.admission, *self.rules, self.storage]):
             numbers |= option.numbers()
         return numbers

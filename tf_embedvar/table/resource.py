@@ -1,4 +1,4 @@
-"""The native table behind a `Table`: its lifetime, and its place in a SavedModel."""
+"""One native table: its lifetime, and its place in a SavedModel."""
 
 import uuid
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embedvar.table import stream
+from tf_embedvar.table.exporting import Export, current_export
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.options import Options
 from tf_embedvar.table.origin import Origin
@@ -18,20 +19,25 @@ class Resource(tf.saved_model.experimental.TrackableResource):
     gives an error and never a fresh, empty table.
     """
 
-    def __init__(self, name: str, origin: Origin, options: Options) -> None:
-        self.name, self.width, self.options = name, origin.width, options
+    def __init__(self, name: str, width: int, options: Options) -> None:
+        self.name, self.width, self.options = name, width, options
         self.closed = False
         with tf.init_scope():
             super().__init__(device="CPU:0")
-            self._create(self.handle, origin, options)
+            self.handle  # noqa: B018 - made now, under the caller's device
 
-    def blank_twin(self) -> "Resource":
-        """Returns a table like this one, to be restored into."""
-        return Resource(self.name, Origin.blank(self.width), self.options)
+    def create(self, origin: Origin) -> "Resource":
+        with tf.init_scope():
+            self._create(self.handle, origin, self.options)
+        return self
 
     def close(self) -> None:
         with tf.init_scope():
             self._destroy_resource()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Closes it without a word to its server, which is lost."""
         self.closed = True
 
     @property
@@ -39,6 +45,10 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         if self.closed:
             raise ValueError(f"Table '{self.name}' was closed. Make a new layer.")
         return self.resource_handle
+
+    @handle.setter
+    def handle(self, renamed: tf.Tensor) -> None:
+        self._resource_handle = renamed
 
     def _create(self, handle: tf.Tensor, origin: Origin, options: Options) -> None:
         numbers = options.numbers()
@@ -54,8 +64,12 @@ class Resource(tf.saved_model.experimental.TrackableResource):
             mmap_path=options.storage.mmap_path or "",
         )
 
+    @property
+    def exported_options(self) -> Options:
+        return self.options.for_lookups((current_export() or Export()).quantize)
+
     def _create_for_export(self, handle: tf.Tensor) -> None:
-        self._create(handle, Origin.blank(self.width), self.options.for_lookups())
+        self._create(handle, Origin.blank(self.width), self.exported_options)
 
     def _create_resource(self) -> tf.Tensor:
         if tf.executing_eagerly():
@@ -66,12 +80,14 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         return handle
 
     def _destroy_resource(self) -> None:
-        tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
+        if not self.closed:
+            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle, ignore_lookup_error=True)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {"frames": stream.read_all(self.handle, values_only=True)}
+        return {"frames": stream.read_values(self.handle, self.exported_options.row_type)}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
         # For a session, this is the first of the table's functions that its loader runs.
         self._create_for_export(self.handle)
-        return stream.restore_all(self.handle, restored_tensors["frames"])
+        frames = restored_tensors["frames"]
+        return ops.embed_var_restore_frames(self.handle, frames, first=True, last=True)

@@ -1,20 +1,26 @@
 """The row stream: a whole table as a sequence of self-checking frames of bounded size."""
 
 import contextlib
+import struct
 import zipfile
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_embedvar.arguments import INT64_MAX
+from tf_embedvar.table.layout import Run
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.rows import Rows
 
+if TYPE_CHECKING:
+    from tf_embedvar.table.shards import Shards
+
 FRAME_BYTES = 4 << 20
 ORIGIN, ROWS, DELTA = 1, 2, 3  # the kinds of frame
-_START = (0, 0, 0, 0)
+_START = (0, 0, 0, 0)  # a cursor: the stream id, the generation, the next hash, and whether it ends
+_ALL, _BUCKET_SHIFT = (0, 2**64 - 1), 52
 
 
 @contextlib.contextmanager
@@ -25,47 +31,75 @@ def naming(path: str) -> Iterator[None]:
     except tf.errors.OpError as error:
         if path in error.message:
             raise
-        raise type(error)(None, None, f"'{path}': {error.message}") from None
+        kind = tf.errors.DataLossError if type(error) is tf.errors.OpError else type(error)
+        raise kind(None, None, f"'{path}': {error.message}") from None
     except FileNotFoundError:
         raise
     except (OSError, KeyError, RuntimeError, zipfile.BadZipFile) as error:  # h5py raises all three
         raise tf.errors.DataLossError(None, None, f"'{path}' cannot be read: {error}") from None
 
 
-def read(handle: tf.Tensor, max_bytes: int = FRAME_BYTES) -> Iterator[bytes]:
-    """Yields a table's frames. The table may be trained meanwhile."""
-    cursor = _START
+def read_origin(handle: tf.Tensor) -> tuple[tf.Tensor, np.ndarray]:
+    """Returns the first frame of a part's stream, in a vector, and the cursor after it."""
+    frames, cursor = ops.embed_var_read_frames(handle, _START, 1, 1, values_only=False)
+    return frames, cursor.numpy()
+
+
+def read_run(
+    handle: tf.Tensor, start: np.ndarray, run: Run, max_bytes: int, values_in: int | None = None
+) -> Iterator[tf.Tensor]:
+    """Yields the frames of some buckets, each in a vector that is still on the part's server."""
+    cursor = start.copy()
+    cursor.view(np.uint64)[2] = run.first << _BUCKET_SHIFT
     while not cursor[-1]:
         frames, next_cursor = ops.embed_var_read_frames(
-            handle, cursor, max_frames=1, max_bytes=max_bytes, values_only=False
+            handle, cursor, 1, max_bytes, values_in is not None, values_in or 0, run.last
         )
         cursor = next_cursor.numpy()
-        yield from frames.numpy()
+        yield frames
 
 
-def restore(handle: tf.Tensor, frames: Iterable[bytes], resize: bool = False) -> None:
+def read(
+    shards: "Shards", max_bytes: int = FRAME_BYTES, values_in: int | None = None
+) -> Iterator[bytes]:
+    """Yields a table's frames. The table may be trained meanwhile.
+
+    With `values_in`, a row type, they have only what lookups need.
+    """
+    handles, runs = shards.handles, shards.layout.runs
+    origins, starts = zip(*map(read_origin, handles), strict=True)
+    yield from origins[0].numpy()
+    for run in runs:
+        start = np.array([starts[0][0], *starts[run.server][1:]])  # one stream id for all
+        for frames in read_run(handles[run.server], start, run, max_bytes, values_in):
+            yield from frames.numpy()
+
+
+def read_values(handle: tf.Tensor, row_type: int) -> tf.Tensor:
+    """Returns the frames of an export in one tensor. Unlike `read`, it works in a graph."""
+    return ops.embed_var_read_frames(handle, _START, INT64_MAX, FRAME_BYTES, True, row_type).frames
+
+
+def restore(shards: "Shards", frames: Iterable[bytes], resize: bool = False) -> None:
     """Replaces a table's contents. If it fails after the first frame, the table refuses use."""
-    first = True
+    handles, first = shards.handles, True
     for frame in frames:
-        ops.embed_var_restore_frames(handle, frame, first=first, last=False, resize=resize)
+        # The first and last hash of a rows frame. Each part checks that it misses none of its own.
+        hashes = _ALL if first or len(frame) < 32 else struct.unpack_from("<QQ", frame, 16)
+        low, high = sorted(one >> _BUCKET_SHIFT for one in hashes)
+        for server in np.unique(shards.layout.owners[low : high + 1]):
+            ops.embed_var_restore_frames(handles[server], frame, first, last=False, resize=resize)
         first = False
-    ops.embed_var_restore_frames(handle, [], first=first, last=True)
+    for handle in handles:
+        ops.embed_var_restore_frames(handle, [], first, last=True)
 
 
-def read_all(handle: tf.Tensor, values_only: bool = False) -> tf.Tensor:
-    """Returns all of a table's frames in one tensor. Unlike `read`, it works in a graph."""
-    return ops.embed_var_read_frames(
-        handle, _START, max_frames=INT64_MAX, max_bytes=FRAME_BYTES, values_only=values_only
-    ).frames
-
-
-def restore_all(handle: tf.Tensor, frames: tf.Tensor) -> tf.Operation:
-    return ops.embed_var_restore_frames(handle, frames, first=True, last=True)
-
-
-def copy(source: tf.Tensor, target: tf.Tensor) -> None:
+def copy(source: "Shards", target: "Shards") -> None:
     """Makes one table equal to another, a frame at a time."""
-    ops.embed_var_copy(source, target)
+    if not (source.layout.is_remote or target.layout.is_remote):
+        ops.embed_var_copy(*source.handles, *target.handles)  # which works in a graph too
+    elif source is not target:
+        restore(target, read(source))
 
 
 class Frame(NamedTuple):

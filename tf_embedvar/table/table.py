@@ -11,26 +11,17 @@ from tf_embedvar.internals import Trackable, no_autograph
 from tf_embedvar.table import stream
 from tf_embedvar.table.anchor import make_anchor
 from tf_embedvar.table.checkpointing import StreamedRows
-from tf_embedvar.table.ids import Ids, as_keys, as_tensor, map_values
+from tf_embedvar.table.ids import Ids, Kind, as_keys, as_tensor, map_values
+from tf_embedvar.table.layout import scoped_layout
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.lookup import Use, lookup
 from tf_embedvar.table.options import Options
 from tf_embedvar.table.origin import Origin
-from tf_embedvar.table.resource import Resource
 from tf_embedvar.table.rows import Rows, merge_sorted, not_empty
+from tf_embedvar.table.shards import Shards
 
 # For keys that arrive without slots, until an optimizer has said what it starts them at.
 _USUAL_INITIAL_SLOTS = {"accumulator": 0.1}
-
-
-def require_one_replica(owner: str) -> None:
-    strategy = tf.distribute.get_strategy()
-    servers = isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy)
-    if servers or strategy.num_replicas_in_sync > 1:
-        raise NotImplementedError(
-            f"{owner} cannot be trained under {type(strategy).__name__}: tables are not shared "
-            "among replicas or servers. Make and train the model outside the strategy's scope."
-        )
 
 
 class Table(Trackable):
@@ -42,25 +33,20 @@ class Table(Trackable):
 
     def __init__(self, name: str, origin: Origin, options: Options) -> None:
         self._owner = f"Layer '{name}'"
-        require_one_replica(self._owner)
         self.name, self.width, self.options = name, origin.width, options
-        self._resource = Resource(name, origin, options)
-        self._streamed_rows = StreamedRows(self._resource)
+        self.shards = Shards(name, origin, options, scoped_layout())
+        self._streamed_rows = StreamedRows(self.shards)
         self.anchor = make_anchor(self)
         self.graph_users: set[int] = set()  # the layers that read it in functional models
-
-    @property
-    def handle(self) -> tf.Tensor:
-        return self._resource.handle
+        self.seen_ids: set[Kind] = set()  # for an export, where Keras has forgotten them
 
     def size(self) -> tf.Tensor:
         """Returns the number of keys that have a row."""
-        return ops.embed_var_size(self.handle)
+        return self.shards.total(ops.embed_var_size)
 
     def stats(self) -> dict[str, int]:
         """Returns counters by name; docs/tables.md lists them."""
-        names, values = ops.embed_var_stats(self.handle)
-        return {n.decode(): int(v) for n, v in zip(names.numpy(), values.numpy(), strict=True)}
+        return self.shards.stats()
 
     @no_autograph
     def lookup(self, ids: Ids) -> Any:
@@ -100,23 +86,25 @@ class Table(Trackable):
                 f"{self._owner}: `values` must have shape {shape}, one row of width {self.width} "
                 f"for each id. Received: values.shape={values.shape}"
             )
-        ops.embed_var_insert(self.handle, keys, tf.cast(values, tf.float32))
+        for piece in self.shards.divide(keys, tf.cast(values, tf.float32)):
+            ops.embed_var_insert(*piece)
 
     @no_autograph
     def remove(self, ids: Ids) -> None:
         """Forgets `ids`, with their slots and counts. Absent ones are ignored."""
-        ops.embed_var_remove(self.handle, self._flat_keys(ids))
+        for piece in self.shards.divide(self._flat_keys(ids)):
+            ops.embed_var_remove(*piece)
 
     def evict(self) -> tf.Tensor:
         """Applies the table's eviction rules now, and returns the number of rows that went."""
-        return ops.embed_var_evict(self.handle)
+        return self.shards.total(ops.embed_var_evict)
 
     @no_autograph
     def bring(self, ids: Ids, then: tf.Tensor) -> tf.Tensor:
         """Moves the rows of `ids` from SSD into memory as far as they fit, and returns `then`."""
-        if not self.options.storage.ssd_path:
+        if not self.options.storage.ssd_path or self.shards.layout.is_remote:
             return then
-        return ops.embed_var_bring_rows(self.handle, self._flat_keys(ids), then)
+        return ops.embed_var_bring_rows(*self.shards.handles, self._flat_keys(ids), then)
 
     def write(self, rows: Rows) -> None:
         """Adds or overwrites keys, and raises the clock above every version written.
@@ -132,18 +120,28 @@ class Table(Trackable):
                 f"{self._owner}: `rows.values` must have width {self.width}, like the table. "
                 f"Received: width {rows.values.shape[1]}"
             )
-        ops.embed_var_write(
-            self.handle,
-            keys=np.concatenate([rows.keys, rows.filtered_keys]),
-            frequencies=np.concatenate([rows.frequencies, rows.filtered_frequencies]),
-            versions=np.concatenate([rows.versions, rows.filtered_versions]),
-            waiting=len(rows.filtered_keys),
-            values=rows.values,
-            slots=np.concatenate([rows.values[:, :0], *rows.slots.values()], axis=1),
-            slot_names=list(rows.slots),
-            slot_widths=[slot.shape[1] for slot in rows.slots.values()],
-            slot_initials=[_USUAL_INITIAL_SLOTS.get(name, 0.0) for name in rows.slots],
-        )
+        keys = np.concatenate([rows.keys, rows.filtered_keys])
+        frequencies = np.concatenate([rows.frequencies, rows.filtered_frequencies])
+        versions = np.concatenate([rows.versions, rows.filtered_versions])
+        slots = np.concatenate([rows.values[:, :0], *rows.slots.values()], axis=1)
+        owners = self.shards.owners_of(keys).numpy() if len(self.shards.parts) > 1 else None
+        for server, handle in enumerate(self.shards.handles):
+            own: Any = slice(None) if owners is None else owners == server
+            own_rows = own if owners is None else own[: len(rows.keys)]
+            values = rows.values[own_rows]
+            ops.embed_var_write(
+                handle,
+                keys[own],
+                frequencies[own],
+                versions[own],
+                waiting=len(keys[own]) - len(values),
+                values=values,
+                slots=slots[own_rows],
+                slot_names=list(rows.slots),
+                slot_widths=[slot.shape[1] for slot in rows.slots.values()],
+                slot_initials=[_USUAL_INITIAL_SLOTS.get(name, 0.0) for name in rows.slots],
+                least_clock=min(int(versions.max(initial=-1)) + 1, arguments.INT64_MAX),
+            )
 
     def chunks(self, max_bytes: int = stream.FRAME_BYTES) -> Iterator[Rows]:
         """Yields the whole table in pieces of about `max_bytes`, in no useful order.
@@ -162,14 +160,15 @@ class Table(Trackable):
 
     def clear(self) -> None:
         """Removes every key and frees the memory. The clock and the initial rows stay."""
-        ops.embed_var_clear(self.handle)
+        for handle in self.shards.handles:
+            ops.embed_var_clear(handle)
 
     def close(self) -> None:
         """Frees the table now rather than when it is collected. Any later use raises."""
-        self._resource.close()
+        self.shards.close()
 
     def _all_chunks(self, max_bytes: int) -> Iterator[Rows]:
-        return stream.rows_in(stream.read(self.handle, max_bytes))
+        return stream.rows_in(stream.read(self.shards, max_bytes))
 
     def _flat_keys(self, ids: Ids) -> tf.Tensor:
         keys = as_keys(self._owner, ids)
@@ -179,13 +178,13 @@ class Table(Trackable):
 
     @no_autograph
     def _inspect(self, ids: Ids, field: str) -> Any:
-        return map_values(
-            lambda keys: getattr(ops.embed_var_inspect(self.handle, keys), field),
-            as_keys(self._owner, ids),
-        )
+        def answer(handle: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+            return getattr(ops.embed_var_inspect(handle, keys), field)
+
+        return map_values(lambda keys: self.shards.ask(keys, answer), as_keys(self._owner, ids))
 
     def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        return {"rows": self._streamed_rows if save_type == "checkpoint" else self._resource}
+        return {"rows": self._streamed_rows if save_type == "checkpoint" else self.shards.exported}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         return self._trackable_children().get(name)

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embedvar.table.library import ops
+from tf_embedvar.table.lookup_ops import layout_of
 from tf_embedvar.table.table import Table
 
 Packets = Mapping[Table, tf.Tensor]
@@ -30,23 +31,48 @@ def new_identity() -> int:
 
 
 def update(step: Step, packets: Packets, scales: Any, weight_decays: Sequence[float]) -> None:
-    """Applies one step to all the tables, or to none. `scales` is a scalar or one for each."""
-    ops.embed_var_update(
-        tables=[table.handle for table in packets],
-        packets=list(packets.values()),
-        identity=step.identity,
-        learning_rate=step.learning_rate,
-        iterations=step.iterations,
-        scales=scales,
-        settings=tf.constant(list(step.settings.values()), tf.float64),
-        optimizer=step.optimizer,
-        setting_names=list(step.settings),
-        weight_decays=weight_decays,
-        clip_value=step.clip_value,
+    """Applies one step to all the tables, or to none. `scales` is a scalar or one for each.
+
+    On a cluster, that holds for each server by itself.
+    """
+    tables = list(packets)
+    inputs = {
+        "packets": list(packets.values()),
+        "identity": step.identity,
+        "learning_rate": step.learning_rate,
+        "iterations": step.iterations,
+        "scales": scales,
+        "settings": tf.constant(list(step.settings.values()), tf.float64),
+    }
+    formula = {
+        "optimizer": step.optimizer,
+        "setting_names": list(step.settings),
+        "weight_decays": weight_decays,
+        "clip_value": step.clip_value,
+    }
+    layout = layout_of(tables)
+    if not layout.is_remote:
+        ops.embed_var_update(_handles(tables), **inputs, **formula)
+        return
+    messages = ops.embed_var_scatter(
+        **inputs, owners=layout.owners, S=len(layout.servers), **_described(tables)
     )
+    for server, message in enumerate(messages):
+        with tf.device(layout.servers[server]):
+            ops.embed_var_update_shards(_handles(tables, server), message, **formula)
 
 
 def squared_norms(packets: Packets, scale: float) -> tf.Tensor:
     """Returns each table's squared gradient norm, once repeated keys are summed and scaled."""
-    handles = [table.handle for table in packets]
-    return ops.embed_var_squared_norms(handles, list(packets.values()), scale)
+    tables, tensors = list(packets), list(packets.values())
+    if layout_of(tables).is_remote:
+        return ops.embed_var_squared_norms_on_worker(tensors, scale, **_described(tables))
+    return ops.embed_var_squared_norms(_handles(tables), tensors, scale)
+
+
+def _handles(tables: Sequence[Table], server: int = 0) -> list[tf.Tensor]:
+    return [table.shards.parts[server].handle for table in tables]
+
+
+def _described(tables: Sequence[Table]) -> dict[str, Any]:
+    return {"table_names": [x.name for x in tables], "widths": [x.width for x in tables]}
