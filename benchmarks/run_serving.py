@@ -44,9 +44,8 @@ def seconds(work) -> float:
 
 
 def report_exports(model: keras.Model, folder: Path) -> None:
-    print(
-        "\n| Export | MB | Writing, s | `tf.saved_model.load`, s | `LiveModel`, s |\n|---|--:|--:|--:|--:|"
-    )
+    print("\n| Export | MB | Writing, s | `tf.saved_model.load`, s | `LiveModel`, s |")
+    print("|---" + "|--:" * 4 + "|")
     for portable in (False, True):
         for quantize in (None, "float16", "int8"):
             path = folder / f"{portable}-{quantize}"

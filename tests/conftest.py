@@ -5,6 +5,11 @@ import keras
 import pytest
 
 
+def pytest_collection_modifyitems(items):
+    """Connecting to a cluster changes TensorFlow for the whole process, so those tests go last."""
+    items.sort(key=lambda item: "processes" in item.fixturenames)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(0)

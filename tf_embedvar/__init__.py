@@ -3,7 +3,7 @@
 # First, so that a TensorFlow that does not match fails before anything is built on it.
 from tf_embedvar.table.library import op_library_path  # isort: skip
 
-from tf_embedvar import callbacks, checkpoint, data, optimizers, serving
+from tf_embedvar import callbacks, checkpoint, data, distribute, optimizers, serving
 from tf_embedvar.layers.embedding_variable import EmbeddingVariable
 from tf_embedvar.layers.functions import (
     embedding_lookup,
@@ -37,6 +37,7 @@ __all__ = [
     "callbacks",
     "checkpoint",
     "data",
+    "distribute",
     "embedding_lookup",
     "embedding_lookup_sparse",
     "get_embedding_variable",

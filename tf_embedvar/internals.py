@@ -1,6 +1,9 @@
 """Every private name imported from TensorFlow or Keras. tests/test_internals.py pins them."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import tensorflow as tf
 from keras.src.backend.common import in_symbolic_scope
 from keras.src.export.export_utils import get_input_signature
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.distribute.coordinator import cluster_coordinator, values
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model.registration import register_checkpoint_saver
@@ -73,3 +77,95 @@ def eager_tensor(array: np.ndarray) -> tf.Tensor:
 
 
 shape_of: Callable[[tf.Tensor], tuple[int, ...]] = EagerTensor._shape_tuple
+
+
+# What it takes to change a cluster while it is in use.
+
+server_def: Callable[[], Any] = context.get_server_def
+update_server_def: Callable[[Any], None] = context.update_server_def
+
+
+def take_over_placement(strategy: Any) -> None:
+    """Stops a ParameterServerStrategy from tying anything to the workers that it starts with."""
+    strategy._num_workers = 0
+    strategy.extended._resource_creator_scope = lambda: None
+    strategy.extended._allow_run_without_coordinator = True
+
+
+def run_on_coordinator(model: Any) -> None:
+    """Lets `predict` and `evaluate` run here, which Keras refuses under the strategy."""
+    model._distribute_strategy = None
+
+
+def move_variable(variable: tf.Variable, copy: tf.Variable) -> None:
+    """Makes a variable, for all who hold it, the copy of it that is on another server."""
+    variable._handle = copy.handle
+    variable._handle._parent_trackable = weakref.ref(variable)
+
+
+def forget_traces(model: Any) -> None:
+    """Drops the traces of a model's own functions, and of its layers' `tf.function` methods."""
+    model.train_function = model.test_function = model.predict_function = None
+    for layer in model._flatten_layers():
+        for name, member in inspect.getmembers(type(layer)) + list(vars(layer).items()):
+            if hasattr(member, "_function_cache"):
+                getattr(layer, name)._function_cache.clear()
+
+
+class Coordinator:
+    """A `ClusterCoordinator` over any workers, which leaves a lost one to its owner.
+
+    TensorFlow's own would keep trying to reconnect, and block every change of the cluster.
+
+    Args:
+        is_lost: Tells from its device, after a function has failed, whether a worker is gone. The
+            function is then given to another worker.
+        on_event: Called whenever a function has finished or failed.
+    """
+
+    def __init__(
+        self,
+        strategy: Any,
+        devices: Sequence[str],
+        is_lost: Callable[[str], bool],
+        on_event: Callable[[], None],
+    ) -> None:
+        self._is_lost, self._on_event = is_lost, on_event
+        strategy._cluster_coordinator = None
+        coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        self.schedule, self.done = coordinator.schedule, coordinator.done
+        self._cluster = cluster = coordinator._cluster
+        stock_handler, cluster.failure_handler = cluster.failure_handler, self
+        stock_handler.stop()
+        cluster.workers = [cluster_coordinator.Worker(*x, cluster) for x in enumerate(devices)]
+
+    def per_worker(self, things: Sequence[Any]) -> Any:
+        """Returns an argument for `schedule` that is each worker's own of `things`."""
+        remote = [values.RemoteValueImpl(None, None) for _ in things]
+        for value, thing in zip(remote, things, strict=True):
+            value._set_values(thing)
+        return values.PerWorkerValues(remote)
+
+    @staticmethod
+    def has_arrived(result: Any) -> bool:
+        return result._has_fetched_to_local
+
+    def close(self) -> None:
+        self._cluster.stop()
+
+    def stop(self) -> None:
+        """For the cluster, which takes this object for its handler of failures."""
+
+    @contextlib.contextmanager
+    def wait_on_failure(
+        self, on_failure_fn: Any, worker_device_name: str, **_: Any
+    ) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if not self._is_lost(worker_device_name):
+                raise
+            next(x for x in self._cluster.workers if x.device_name == worker_device_name).stop()
+            on_failure_fn(error)
+        finally:
+            self._on_event()

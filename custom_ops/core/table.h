@@ -87,6 +87,8 @@ class Table {
   };
   std::pair<Origin, uint64_t> ReadOrigin() const;
   uint64_t generation() const;
+  // Whether it is for lookups, and nothing has been restored into it yet.
+  bool blank() const;
   Origin origin() const;  // even during a restore
   Chunk ReadChunk(uint64_t generation, uint64_t first_hash, const ChunkRequest& request) const;
 

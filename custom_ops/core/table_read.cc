@@ -99,6 +99,11 @@ std::pair<Origin, uint64_t> Table::ReadOrigin() const {
   return {origin_, generation_};
 }
 
+bool Table::blank() const {
+  const std::shared_lock lock(mutex_);
+  return restoring_ && generation_ == 0;
+}
+
 Origin Table::origin() const {
   const std::shared_lock lock(mutex_);
   return origin_;

@@ -25,6 +25,21 @@ class BucketsKernel : public Kernel {
 };
 EV_REGISTER_KERNEL("EmbedVarBuckets", BucketsKernel);
 
+// Gives the name of the device that runs it.
+REGISTER_OP("EmbedVarTask")
+    .Output("device: string")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class TaskKernel : public Kernel {
+  using Kernel::Kernel;
+
+  void Run(tf::OpKernelContext* context, Workers) override {
+    *Data<tf::tstring>(Output(context, 0, {})) = context->device()->attributes().name();
+  }
+};
+EV_REGISTER_KERNEL("EmbedVarTask", TaskKernel);
+
 // Makes each table the shard of `server`, and erases whatever else it holds.
 REGISTER_OP("EmbedVarKeep")
     .Input("tables: T * resource")

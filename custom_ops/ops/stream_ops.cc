@@ -45,6 +45,7 @@ class ReadFramesKernel : public TableKernel {
     Require(cursor.finished || cursor.next_hash <= request_.last_hash, "`cursor` is past the end.");
     Table::ChunkRequest request = request_;
     request.max_bytes = max_bytes;
+    cursor.finished |= resource.table.blank();  // TensorFlow reads a table that it is about to load
     std::vector<tf::tstring> frames;
     while (!cursor.finished && frames.size() < max_frames) {
       frames.emplace_back(ReadFrame(resource.table, request, MaskedCrc32c, &cursor));

@@ -323,7 +323,9 @@ def test_memory_stays_within_the_budget_and_levels_off(tmp_path):
                 assert (live(ids)[:, 0] == ids).numpy().all()
 
         def serve_from_ssd():
-            with ev.storage_scope(ev.Storage(8 << 20, "ssd")), ev.serving.LiveModel("large") as live:
+            with ev.storage_scope(ev.Storage(8 << 20, "ssd")):
+                live = ev.serving.LiveModel("large")
+            with live:
                 assert (live(ids * 10)[:, 0] == ids * 10).numpy().all()
 
         def in_a_new_thread():

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_embedvar.internals import no_autograph
+from tf_embedvar.optimizers import replicas
 from tf_embedvar.optimizers.table_steps import TableSteps, Treatment
 from tf_embedvar.table.anchor import packets_of, table_of
 from tf_embedvar.table.table import Table
@@ -85,6 +86,8 @@ class TableOptimizer(keras.optimizers.Optimizer):
             else:
                 packets[table] = packets_of(table, gradient)
 
+        if packets and self.global_clipnorm and replicas.count() > 1:
+            dense = [(replicas.averaged(gradient), variable) for gradient, variable in dense]
         if packets:
             shrink = self._table_steps.apply(
                 self._step(),
@@ -148,7 +151,7 @@ class TableOptimizer(keras.optimizers.Optimizer):
         for gradient, variable in dense:
             if self._overwrite_variable_with_gradient(variable):
                 continue
-            gradient = keras.ops.divide(gradient, float(self.loss_scale_factor or 1))
+            gradient = keras.ops.divide(gradient, (self.loss_scale_factor or 1) / replicas.count())
             if steps := self.gradient_accumulation_steps:
                 gradient = (gradient + self._accumulated(variable)) / steps
             total += tf.cast(keras.ops.sum(keras.ops.square(gradient)), tf.float32)

@@ -78,4 +78,5 @@ def _state_of(model: Any, function: Any) -> list[Any]:
     weights = [weight.value for weight in model.weights if not table_of(weight)]
     owners = (internals.owner_of(handle) for handle in function.captured_inputs)
     everything = [*weights, *function.variables, *(x for x in owners if x is not None)]
-    return list({id(x): x for x in everything}.values())
+    by_handle = {id(getattr(x, "handle", x)): x for x in reversed(everything)}  # strategies wrap
+    return list(reversed(by_handle.values()))

@@ -87,7 +87,7 @@ class FrozenTable:
 
 
 def _mix(x: tf.Tensor) -> tf.Tensor:
-    """`Mix` of custom_ops/core/hash.h. Unsigned, so that shifts bring in zeros and products wrap."""
+    """`Mix` of custom_ops/core/hash.h, on uint64."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, None)):
         x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, np.uint64(shift)))
         x = x * np.uint64(factor) if factor else x
@@ -112,7 +112,7 @@ class _InitialRows:
 
     def __call__(self, keys: tf.Tensor, tables: tf.Tensor) -> tf.Tensor:
         hashes = _mix(_mix(tf.cast(keys, tf.uint64)) + tf.gather(self._seeds, tables))
-        shifted = tf.bitwise.right_shift(hashes[:, None], np.arange(0, 64, 8, np.uint64))
+        shifted = tf.bitwise.right_shift(hashes[:, None], np.arange(0, 64, 8, dtype=np.uint64))
         picks = tf.cast(tf.bitwise.bitwise_and(shifted, np.uint64(255)), tf.int64)
         if self._by_remainder.any():
             remainders = (keys % tf.gather(self._sizes, tables))[:, None]

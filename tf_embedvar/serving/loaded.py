@@ -53,6 +53,8 @@ class LoadedExport:
         captured = {id(x) for endpoint in self.endpoints.values() for x in endpoint.captures}
         handles = {key: x for key, x in self._handles() if id(x) in captured}
         self._weights = [entry for entry in own.weights if entry.key in handles]
+        used = {entry.name for entry in self._weights}  # under a strategy, Keras exports some twice
+        self._named = self._weights + [entry for entry in own.weights if entry.name not in used]
         self._tables = [entry for entry in own.tables if entry.key in handles]
         self._replaced = [handles[entry.key] for entry in self._weights + self._tables]
         self._options = []
@@ -68,7 +70,7 @@ class LoadedExport:
         if prefix is not None:
             saved = matching.Contents(prefix)
             table_keys = matching.find(self._tables, own.tables, saved.tables, prefix)
-            weight_keys = matching.find(self._weights, own.weights, saved.weights, prefix)
+            weight_keys = matching.find(self._weights, self._named, saved.weights, prefix)
         prefix = prefix or own.prefix
         weights = self._read_weights(prefix, weight_keys)
         tables = self._blank_tables()
@@ -109,7 +111,7 @@ class LoadedExport:
         """Returns the signatures, each as the function of its name if that has only one trace."""
         functions = dict(self._root.signatures)
         for name in functions:
-            traces = getattr(getattr(self._root, name, None), "concrete_functions", ())
+            traces = getattr(getattr(self._root, name, None), "concrete_functions", [])
             functions[name] = traces[0] if len(traces) == 1 else functions[name]
         if not functions:
             raise ValueError("The SavedModel has no signature. Make it with `ev.serving.export`.")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_embedvar.internals import server_def
+
 BUCKETS = 4096  # as in custom_ops/core/buckets.h
 
 
@@ -69,7 +71,7 @@ def scoped_layout() -> Layout:
         return LOCAL
     if elastic := getattr(strategy, "layout", None):
         return elastic
-    tasks = strategy.cluster_resolver.cluster_spec().task_indices("ps")
+    tasks = tf.train.ClusterSpec(server_def().cluster).task_indices("ps")
     return Layout.even([device_of("ps", task) for task in tasks])
 
 

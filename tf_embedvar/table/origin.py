@@ -44,4 +44,10 @@ def draw_origin(
                 f"{owner}: `embeddings_initializer` must return finite numbers in the shape that "
                 f"it is asked for, {shape}. Received: {sample!r}"
             )
+        if isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+            # Each worker has a whole table, and a variable starts as the chief's.
+            sample, shared_seed = (
+                tf.Variable(x).values[0].value() for x in (sample, tf.constant(seed, tf.int64))
+            )
+            seed = int(shared_seed)
     return Origin(sample, seed, by_remainder=initializer_rows is not None)

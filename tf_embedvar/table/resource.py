@@ -3,6 +3,7 @@
 import uuid
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_embedvar.table import stream
@@ -55,8 +56,8 @@ class Resource(tf.saved_model.experimental.TrackableResource):
         ops.embed_var_create(
             handle,
             self.name,
-            origin.seed,
-            origin.by_remainder,
+            np.int64(origin.seed),
+            np.bool_(origin.by_remainder),
             origin.sample,
             option_names=list(numbers),
             option_values=tf.constant(list(map(float, numbers.values())), tf.float64),

@@ -4,6 +4,7 @@ import collections
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_embedvar.table import stream
@@ -22,6 +23,12 @@ def remote_tables() -> list["Shards"]:
     return [shards for shards in _remote if not shards.closed]
 
 
+def keep(parts: Sequence[Resource], layout: Layout, server: int) -> None:
+    """Gives these parts one server's buckets, and erases any other keys that they hold."""
+    with tf.init_scope():
+        ops.embed_var_keep([part.handle for part in parts], np.int32(server), layout.owners)
+
+
 class Shards:
     def __init__(self, name: str, origin: Origin, options: Options, layout: Layout = LOCAL) -> None:
         self.name, self.width, self.options, self.layout = name, origin.width, options, layout
@@ -30,13 +37,15 @@ class Shards:
         self.past_counts: collections.Counter[str] = collections.Counter()  # of parts that are gone
         if layout.is_remote:
             _remote.add(self)
-            for server, handle in enumerate(self.handles):
-                with tf.init_scope():
-                    ops.embed_var_keep([handle], server, layout.owners)
+            for server, part in enumerate(self.parts):
+                keep([part], layout, server)
 
     def new_part(self, server: str) -> Resource:
         with tf.init_scope(), tf.device(server or "CPU:0"):
             return Resource(self.name, self.width, self.options)
+
+    def new_blank_part(self, server: str) -> Resource:
+        return self.new_part(server).create(Origin.blank(self.width))
 
     def retire(self, part: Resource) -> None:
         """Closes a part that has handed over all its buckets."""
@@ -59,6 +68,10 @@ class Shards:
     def close(self) -> None:
         for resource in {*self.parts, self.exported}:
             resource.close()
+
+    def abandon(self) -> None:
+        for resource in {*self.parts, self.exported}:
+            resource.abandon()
 
     def stats(self) -> dict[str, int]:
         parts = [_stats_of(handle) for handle in self.handles]

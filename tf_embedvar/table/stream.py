@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 FRAME_BYTES = 4 << 20
 ORIGIN, ROWS, DELTA = 1, 2, 3  # the kinds of frame
 _START = (0, 0, 0, 0)  # a cursor: the stream id, the generation, the next hash, and whether it ends
+# TensorFlow makes one tensor of each Python number, which two threads cannot send to a server.
+_ONE = np.int64(1)
 _ALL, _BUCKET_SHIFT = (0, 2**64 - 1), 52
 
 
@@ -41,7 +43,7 @@ def naming(path: str) -> Iterator[None]:
 
 def read_origin(handle: tf.Tensor) -> tuple[tf.Tensor, np.ndarray]:
     """Returns the first frame of a part's stream, in a vector, and the cursor after it."""
-    frames, cursor = ops.embed_var_read_frames(handle, _START, 1, 1, values_only=False)
+    frames, cursor = ops.embed_var_read_frames(handle, _START, _ONE, _ONE, values_only=False)
     return frames, cursor.numpy()
 
 
@@ -53,7 +55,13 @@ def read_run(
     cursor.view(np.uint64)[2] = run.first << _BUCKET_SHIFT
     while not cursor[-1]:
         frames, next_cursor = ops.embed_var_read_frames(
-            handle, cursor, 1, max_bytes, values_in is not None, values_in or 0, run.last
+            handle,
+            cursor,
+            _ONE,
+            np.int64(max_bytes),
+            values_in is not None,
+            values_in or 0,
+            run.last,
         )
         cursor = next_cursor.numpy()
         yield frames

@@ -1,0 +1,80 @@
+"""A ParameterServerStrategy whose servers can change."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embedvar import internals
+from tf_embedvar.distribute import membership
+from tf_embedvar.scopes import unscoped
+from tf_embedvar.table.layout import Layout, device_of
+from tf_embedvar.table.shards import Shards, remote_tables
+
+
+class ElasticStrategy(tf.distribute.experimental.ParameterServerStrategy):
+    """Over the cluster that this process is connected to. It knows every variable made under it."""
+
+    def __init__(self, protocol: str | None) -> None:
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            membership.spec(), rpc_layer=protocol or "grpc"
+        )
+        super().__init__(resolver)
+        internals.take_over_placement(self)
+        self.layout = Layout.even([device_of("ps", task) for task in membership.tasks("ps")])
+        self._variables: list[weakref.ref[tf.Variable]] = []
+        self.changes = 0  # of the servers, each of which makes all traces stale
+        self._turns = itertools.count()
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator["ElasticStrategy"]:
+        with contextlib.ExitStack() as stack:
+            if tf.distribute.get_strategy() is not self:
+                stack.enter_context(tf.variable_creator_scope(self._place))
+            yield stack.enter_context(super().scope())
+
+    def tables(self) -> list[Shards]:
+        return [shards for shards in remote_tables() if shards.layout is self.layout]
+
+    def variables_on(self, servers: Sequence[str]) -> list[tf.Variable]:
+        alive = (reference() for reference in self._variables)
+        return [
+            variable for variable in alive if variable is not None and variable.device in servers
+        ]
+
+    def copy_variables(
+        self, leaving: Sequence[str], layout: Layout, are_lost: bool = False
+    ) -> Callable[[], None]:
+        """Copies variables to the servers that stay, and returns what switches over to the copies.
+
+        Those of one server stay together, so that slots stay beside their weights.
+        """
+        targets = dict(zip(leaving, itertools.cycle(reversed(layout.servers)), strict=False))
+
+        def copy(variable: tf.Variable) -> tf.Variable:
+            value = None if are_lost else variable.read_value()
+            with tf.device(targets[variable.device]):
+                if value is None:
+                    value = tf.zeros([size or 0 for size in variable.shape], variable.dtype)
+                return tf.Variable(value, shape=variable.shape)
+
+        pairs = unscoped(lambda: [(x, copy(x)) for x in self.variables_on(leaving)])
+
+        def switch() -> None:
+            for variable, moved in pairs:
+                internals.move_variable(variable, moved)
+
+        return switch
+
+    def _place(self, create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        """Runs after the stock strategy, which takes the servers to be numbered without gaps."""
+        if arguments.get("colocate_with") is not None:
+            variable = create(**arguments)
+        else:
+            with tf.device(self.layout.servers[next(self._turns) % len(self.layout.servers)]):
+                variable = create(**arguments)
+        self._variables.append(weakref.ref(variable))
+        return variable
