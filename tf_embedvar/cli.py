@@ -12,8 +12,8 @@ from tf_embedvar.distribute import protocol, server
 
 
 def _server(args: argparse.Namespace) -> None:
-    where = (args.address, args.job, 0) if args.address else server.from_environment()
-    server.serve(*where, args.until_stdin_ends)
+    address, job, task = (args.address, args.job, 0) if args.address else server.from_environment()
+    server.serve(address, job, task, args.until_stdin_ends)
 
 
 def _scale(args: argparse.Namespace) -> None:

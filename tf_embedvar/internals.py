@@ -13,6 +13,7 @@ from keras.src.export.export_utils import get_input_signature
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.distribute.coordinator import cluster_coordinator, values
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model.registration import register_checkpoint_saver
 from tensorflow.python.saved_model.save_context import in_save_context, save_context
@@ -20,6 +21,7 @@ from tensorflow.python.saved_model.save_context import in_save_context, save_con
 __all__ = [
     "EagerTensor",
     "TrackableObjectGraph",
+    "could_possibly_record",
     "get_input_signature",
     "in_save_context",
     "in_symbolic_scope",
@@ -95,6 +97,11 @@ def take_over_placement(strategy: Any) -> None:
 def run_on_coordinator(model: Any) -> None:
     """Lets `predict` and `evaluate` run here, which Keras refuses under the strategy."""
     model._distribute_strategy = None
+
+
+def value_of(variable: Any) -> Any:
+    """A Keras variable's `value`, without asking the stateless scope."""
+    return variable._maybe_autocast(variable._value)
 
 
 def move_variable(variable: tf.Variable, copy: tf.Variable) -> None:

@@ -39,11 +39,11 @@ struct Storage {
 
 struct Options {
   RowType row_type = RowType::kFloat32;
-  // For serving: it takes in rows alone, and refuses training and questions about counts.
-  bool lookups_only = false;
   Admission admission;
   Eviction eviction;
   Storage storage;
+  // For serving: it takes in rows alone, and refuses training and questions about counts.
+  bool lookups_only = false;
 
   // Sets the numbers by the names that tf_embedvar/table/options.py gives them.
   void Parse(std::map<std::string, double> numbers);

@@ -90,7 +90,7 @@ def test_a_controller_drives_two_scalings_as_it_would_deeprecs(generated, connec
 def certificate(folder, name):
     """Self-signed, and so its own authority."""
     files = folder / f"{name}.pem", folder / f"{name}.key"
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-days", "2"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
     command += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]]
     subprocess.run(command, check=True, capture_output=True)
     return [str(file) for file in files]

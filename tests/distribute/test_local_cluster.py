@@ -45,11 +45,11 @@ CONFINED = """
         stdout=subprocess.PIPE,
     )
     with ev.distribute.local_cluster(1, 1) as cluster:
-        assert by_hand.stdout.readline() == b"Serving at localhost:2222\\n"
+        assert by_hand.stdout.readline() == b"Serving at localhost:2222, for this host only\\n"
         trainer = ev.distribute.Trainer(cluster, small_model)
         trainer.scale(ps=[*trainer.ps, "localhost:2222"])
         trainer.fit(endless, 1, 3, verbose=0)
-        addresses = [x for job in ("chief", "ps", "worker") for x in cluster.cluster_spec().job_tasks(job)]
+        addresses = tf.nest.flatten(cluster.cluster_spec().as_dict())
         assert len(addresses) == 4
         assert not any(map(is_reachable, [*addresses, trainer.control_address]))
 """

@@ -55,8 +55,8 @@ def test_mirrored_fit_equals_one_replica(tmp_path):
 
         users = tables_of(mirrored)["users"]
         clock = users.stats()["clock"]
-        mirrored.fit(batches(64, count=1), shuffle=False, verbose=0)  # one replica has no ids
-        assert users.stats()["clock"] == clock + 1
+        mirrored.fit(batches(64, count=65), shuffle=False, verbose=0)  # a replica ends with no ids
+        assert users.stats()["clock"] == clock + 2
         """,
         tmp_path,
     )
@@ -66,8 +66,8 @@ WORKER = """
     import pickle, random, keras, tensorflow as tf, tf_embedvar as ev
     from tf_embedvar.distribute import network
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    task = strategy.cluster_resolver.task_id
-    network.confine_if_loopback(strategy.cluster_resolver.cluster_spec().task_address("worker", task))
+    task, cluster = strategy.cluster_resolver.task_id, strategy.cluster_resolver.cluster_spec()
+    network.confine_if_loopback(cluster.task_address("worker", task))
     from cluster_helpers import batches, small_model, state_of
     with strategy.scope():
         model = small_model(ev.optimizers.Adagrad(0.1, global_clipnorm=0.05))

@@ -76,7 +76,7 @@ def test_only_reassigned_buckets_move_and_stale_graphs_fail(connect):
     *kept, taken = keys_by_server(users)
     assert all(np.isin(now, then).all() for now, then in zip(kept, before, strict=True))
     assert 9500 < len(taken) < 10_500
-    with pytest.raises(tf.errors.FailedPreconditionError, match="new `tf.function` after scaling"):
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"new `tf\.function` after"):
         stale()
     equal(users.lookup(ids), 1)
 

@@ -105,7 +105,7 @@ def test_a_subclassed_model_with_losses_constraints_and_lookups_survives_scaling
         def __init__(self):
             super().__init__()
             self.vocabulary = keras.layers.IntegerLookup(vocabulary=[1, 2], output_mode="one_hot")
-            self.head = keras.layers.Dense(1, kernel_constraint="non_neg")
+            self.head = keras.layers.Dense(1, kernel_constraint="non_neg", kernel_regularizer="l2")
 
         def build(self, _):
             self.users = ev.EmbeddingVariable(4, name="users")
@@ -119,6 +119,9 @@ def test_a_subclassed_model_with_losses_constraints_and_lookups_survives_scaling
             known = tf.cast(self.vocabulary(inputs["user"]), tf.float32)
             return self.head(tf.concat([self.embed(inputs["user"]), known], 1))
 
+        def train_step(self, data):
+            return super().train_step(data) | {"examples": tf.size(data[1])}
+
     def build():
         model = Ranker()
         model.compile(ev.optimizers.SGD(0.1), "mse")
@@ -126,7 +129,8 @@ def test_a_subclassed_model_with_losses_constraints_and_lookups_survives_scaling
 
     trainer = Trainer(connect(), build)
     scaling = AtStep({5: lambda: trainer.scale(ps=trainer.ps[1:])})
-    assert 100 < trainer.fit(endless, 1, 20, [scaling], verbose=0).history["loss"][0] < 101
+    history = trainer.fit(endless, 1, 20, [scaling], verbose=0).history
+    assert 100 < history["loss"][0] < 101 and history["examples"] == [32]
     assert trainer.model.users.table.snapshot().frequencies.sum() == 20 * 32
     assert np.min(trainer.model.head.kernel) >= 0
 
@@ -177,6 +181,9 @@ def test_workers_share_a_queue_and_read_each_file_once(connect, tmp_path):
     rows = tables_of(trainer.model)["items"].snapshot()
     equal(rows.keys, [100 * n + i for n in range(7) for i in range(8 * n)])
     equal(rows.frequencies, 2 * 3)
+
+    queue = WorkQueue([tmp_path / "3.txt", tmp_path / "4.txt"])
+    close(*(trainer.evaluate(dataset_fn, verbose=0)["loss"] for _ in range(2)))
 
     queue = WorkQueue([tmp_path / "missing.txt"])
     with pytest.raises(tf.errors.NotFoundError, match=r"missing\.txt"):

@@ -56,8 +56,20 @@ def main(folder):
         model.save(folder / "model.keras")
         model.save_weights(folder / "model.weights.h5")
         model.export(folder / "export", verbose=False)
+        ev.serving.export(model, folder / "int8", quantize="int8")
         np.savez_compressed(folder / "expected.npz", **contents(model))
 
 
+def add_shards(folder):
+    with ev.distribute.local_cluster(2, 1) as cluster:
+        trainer = ev.distribute.Trainer(cluster, make_model)
+        with trainer.strategy.scope():
+            trainer.model.optimizer.build(trainer.model.trainable_weights)
+        checkpoint = tf.train.Checkpoint(trainer.model)
+        checkpoint.read(str(folder / "ckpt")).assert_consumed()
+        checkpoint.write(str(folder / "sharded"))
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).absolute())
+    add_shards(Path(sys.argv[1]).absolute())

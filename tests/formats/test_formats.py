@@ -16,16 +16,19 @@ from helpers import close, equal, ones_layer
 import tf_embedvar as ev
 
 SAMPLES = sorted(Path(__file__).parent.glob("v[0-9]*"))
+ROUTES = [
+    *itertools.product(SAMPLES, ["chain", "ckpt", "model.keras", "model.weights.h5"]),
+    *itertools.product(SAMPLES[1:], ["sharded"]),
+]
 
 
-@pytest.mark.parametrize("route", ["chain", "ckpt", "model.keras", "model.weights.h5"])
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(("sample", "route"), ROUTES, ids=lambda value: Path(value).name)
 def test_a_sample_opens_whole_and_trains_on(sample, route):
     model, path = make_model(), str(sample / route)
     model.optimizer.build(model.trainable_weights)
     if route == "chain":
         ev.checkpoint.IncrementalManager(tf.train.Checkpoint(model), path).restore()
-    elif route == "ckpt":
+    elif route in ("ckpt", "sharded"):
         tf.train.Checkpoint(model).read(path).assert_consumed()
     elif route == "model.keras":
         model = keras.saving.load_model(path)
@@ -40,7 +43,12 @@ def test_a_sample_opens_whole_and_trains_on(sample, route):
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_sample_export_serves(sample):
     loaded = tf.saved_model.load(str(sample / "export"))
-    close(loaded.serve(PROBE), np.load(sample / "expected.npz")["before"])
+    expected = np.load(sample / "expected.npz")["before"]
+    close(loaded.serve(PROBE), expected)
+    close(ev.serving.LiveModel(sample / "export")(PROBE), expected)
+    live = ev.serving.LiveModel(sample / "export", sample / "chain", poll_seconds=None)
+    assert "delta" in live.version
+    close(live(PROBE), expected)
 
 
 def checksum(data):
@@ -97,6 +105,34 @@ def read_table(prefix, key):
         _, cell_bytes, blocks = fields.words(3)
         assert len(fields.read()) == blocks * (8 + 64 * cell_bytes)
     return table
+
+
+def test_the_documented_format_is_enough_to_read_shards_and_int8_rows():
+    sample, expected = SAMPLES[1], np.load(SAMPLES[1] / "expected.npz")
+    keys, values = expected["counted/keys"], expected["counted/values"]
+    reader = tf.train.load_checkpoint(str(sample / "sharded"))
+    found, covered = {}, 0
+    for entry in reader.get_variable_to_shape_map():
+        shard = entry.removesuffix("/.BUCKETS")
+        if shard != entry and b"counted" in reader.get_tensor(f"{shard}/.FRAMES/0").tobytes():
+            covered += np.unpackbits(reader.get_tensor(entry), bitorder="little")
+            found |= read_table(sample / "sharded", shard)
+    equal(covered, np.ones(4096))
+    equal([found[key][2][:3] for key in keys], values)
+
+    reader = tf.train.load_checkpoint(str(sample / "int8/variables/variables"))
+    tensors = [reader.get_tensor(x) for x in reader.get_variable_to_shape_map() if "frames" in x]
+    ((_, frame),) = [frames for frames in tensors if b"counted" in frames[0]]
+    assert struct.unpack("<4sHH", frame[:8]) == (b"EVRS", 2, 4)
+    fields = Fields(frame[16:-8])
+    width = fields.words(8)[2]
+    count, *_, value_type = fields.words(6)
+    order = np.argsort(fields.array("<i8", count))
+    rows = fields.array([("bytes", "i1", width), ("scale", "<f4")], count)[order]
+    assert value_type == 3
+    close(rows["bytes"] * rows["scale"][:, None], values, 1 / 250)
+    served = tf.saved_model.load(str(sample / "int8"))
+    close(served.serve(PROBE), expected["before"], 0.01)
 
 
 def test_the_documented_format_is_enough_to_read_a_chain():

@@ -236,13 +236,13 @@ def test_a_subclassed_model_exports_and_trains_on(route, tmp_path):
 class Plain(keras.Model):
     def __init__(self, convert=lambda ids: ids):
         super().__init__()
-        self.convert = convert
+        self.convert, self.scale = convert, lambda price: price
         self.users = ev.EmbeddingVariable(4)
         self.items = ev.EmbeddingVariable(4, combiner="sum")
 
     def call(self, inputs):
         user = self.users(self.convert(inputs["user"][:, 0]))
-        return user + self.items(inputs["items"]) * inputs["price"]
+        return user + self.items(inputs["items"]) * self.scale(inputs["price"])
 
 
 PLAIN_INPUTS = {
@@ -260,6 +260,12 @@ def test_a_subclassed_models_inputs_are_inferred_or_asked_for(portable, tmp_path
     train_on(model, ev.optimizers.SGD(0.5), PLAIN_INPUTS)
     ev.serving.export(model, tmp_path, portable)
     close(served(tmp_path)(PLAIN_INPUTS), model(PLAIN_INPUTS), 1e-6)
+
+    hashing = Plain()
+    hashing.scale = lambda price: tf.cast(tf.cast(price, tf.int64) % 9, tf.float32)
+    hashing(PLAIN_INPUTS | {"price": PLAIN_INPUTS["user"]})
+    with pytest.raises(ValueError, match="may be an integer"):
+        ev.serving.export(hashing, tmp_path, portable)
 
     casting = Plain(lambda ids: tf.cast(ids, tf.int64))  # from floats, that would merge the users
     casting(PLAIN_INPUTS)
@@ -292,6 +298,19 @@ def test_tf_saved_model_save_works_on_keras_models_and_never_merges_float_ids(tm
     for inexact in (2.0**24, 0.5, np.nan):
         with pytest.raises(tf.errors.InvalidArgumentError, match="input_signature"):
             signature(tf.constant([5.0, inexact]))
+
+
+def test_a_module_with_a_traced_training_step_saves_and_only_serves(tmp_path):
+    root = tf.Module()
+    root.layer, root.optimizer = ev.EmbeddingVariable(2), ev.optimizers.SGD(0.5)
+    root.step = tf.function(lambda: train(root.layer, root.optimizer, [1]), input_signature=[])
+    root.serve = tf.function(lambda: root.layer([1]), input_signature=[])
+    root.step()
+    tf.saved_model.save(root, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    equal(loaded.serve(), root.serve())
+    with pytest.raises(tf.errors.FailedPreconditionError, match="neither counts nor slots"):
+        loaded.step()
 
 
 def test_an_export_whose_rows_were_not_restored_refuses_to_serve(tmp_path):

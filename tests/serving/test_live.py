@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from helpers import click_data, click_model, close, equal, files_of, fit, one_table, run_python
@@ -246,7 +247,51 @@ def test_names_that_collide_are_refused_rather_than_guessed(tmp_path):
     live = following(model, tmp_path)
     equal(live([3]), model(np.array([3])))
     manager_of(model, tmp_path / "updates").save()
-    assert not live.refresh() and "'table' twice" in str(live.errors)
+    assert not live.refresh() and "names that differ" in str(live.errors)
+
+
+def tower(names):
+    ids = keras.Input((), dtype="int64")
+    return keras.Model(ids, [ev.EmbeddingVariable(2, name=name)(ids) for name in names])
+
+
+@pytest.mark.parametrize(
+    ("exported", "saved", "fits"),
+    [
+        (["cat_1", "cat_2"], ["cat_2", "cat_3"], False),
+        (["cat_2"], ["cat_1", "cat_2"], True),
+        (["embedding_variable_1"], ["embedding_variable_1", "embedding_variable_2"], False),
+        (["embedding_variable", "embedding_variable_1"], [None, None], True),
+        (["embedding_variable", "embedding_variable_2"], [None, None], False),
+    ],
+)
+def test_only_keras_own_numbers_may_differ_and_only_beyond_doubt(exported, saved, fits, tmp_path):
+    live, model = following(tower(exported), tmp_path), tower(saved)
+    manager_of(model, tmp_path / "updates").save()
+    assert live.refresh() == fits
+    if fits:
+        equal(tf.nest.flatten(live([1]))[-1], model(np.array([1]))[-1])
+
+
+def test_an_archives_endpoint_with_default_arguments(tmp_path):
+    model, archive = one_table()[0], keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("predict", model.call, [tf.TensorSpec([None], tf.int64)])
+    archive.write_out(tmp_path, verbose=False)
+    equal(LiveModel(tmp_path).predict([4, 5]), model(np.array([4, 5])))
+
+
+def test_a_checkpoint_that_is_damaged_after_it_was_applied_goes_on_serving(tmp_path):
+    model, table = one_table()
+    live = following(model, tmp_path)
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(model), tmp_path / "updates", 2)
+    for value in (1, 2):
+        table.insert([1], np.full((1, 8), value))
+        path = manager.save()
+    assert live.refresh()
+    Path(f"{path}.index").write_bytes(b"")
+    assert not live.refresh() and live.version == path
+    equal(live([1]), 2)
 
 
 def test_bad_requests_and_bad_exports(tmp_path):
@@ -257,6 +302,7 @@ def test_bad_requests_and_bad_exports(tmp_path):
         {"user": inputs["user"]},
         inputs | {"history": inputs["item"]},
         inputs | {"user": np.ones(48)},
+        inputs | {"user": pd.Series(np.ones(48))},
         inputs | {"user": tf.ones(48)},
         inputs | {"history": tf.ragged.constant([["a"]])},
     ):

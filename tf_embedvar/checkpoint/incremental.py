@@ -41,6 +41,7 @@ class IncrementalManager:
         self._lock = threading.Lock()
         self._follower = Follower()
         self._followed: manifest.Save | None = None  # what the tables' records start from
+        self._current: str | None = None
 
     @property
     def checkpoints(self) -> list[str]:
@@ -50,6 +51,11 @@ class IncrementalManager:
     @property
     def latest_checkpoint(self) -> str | None:
         return next(reversed(self.checkpoints), None)
+
+    @property
+    def current(self) -> str | None:
+        """The path that this manager last wrote or restored."""
+        return self._current
 
     @property
     def chain_length(self) -> int:
@@ -85,7 +91,7 @@ class IncrementalManager:
             with stream.naming(path), self._follower.following():
                 self.checkpoint.read(path).expect_partial()
             self._require_every_table(path)
-            self._followed = saves[-1]
+            self._followed, self._current = saves[-1], path
             return path
 
     def _save(self, delta: bool) -> str:
@@ -108,7 +114,7 @@ class IncrementalManager:
             saves.append(manifest.Save.of_files(self.directory, name, parent))
             saves = saves[_starts_of_chains(saves)[-(self.max_to_keep or 0) :][0] :]
             manifest.store(self.directory, saves)
-            self._followed = saves[-1]
+            self._followed, self._current = saves[-1], self._path(name)
             manifest.delete_unlisted(self.directory, saves)
             return self._path(name)
 

@@ -17,6 +17,11 @@ from tf_embedvar.table.resharding import Resharding, start_afresh
 _logger = logging.getLogger("tf_embedvar")
 
 
+class Unrecoverable(tf.errors.UnavailableError):
+    def __init__(self, message: str) -> None:
+        super().__init__(None, None, message)
+
+
 def checked_addresses(argument: str, addresses: Any) -> list[str]:
     if not isinstance(addresses, list | tuple) or not 0 < len(addresses) <= BUCKETS:
         raise ValueError(
@@ -47,41 +52,53 @@ class Cluster:
         if absent := set(addresses) - set(wait_for(addresses, patience)):
             raise ValueError(f"No TensorFlow server answers at {sorted(absent)}.")
         self.patience = patience
-        self._identities = self._identified(addresses)
-        protocol = getattr(resolver, "rpc_layer", None)
+        self._addresses: dict[str, str] = {}  # these three by device
+        self._identities: dict[str, bytes | None] = {}
+        self._given_up: set[str] = set()
+        self._unfinished: Resharding | None = None
+        identities, protocol = self._identified(addresses), getattr(resolver, "rpc_layer", None)
         membership.connect(spec, protocol)
-        for job in ("ps", "worker"):
-            for task in membership.tasks(job):
-                _require_ops(device_of(job, task))
+        self._admit(_members("ps") | _members("worker"), identities)
         self.strategy = ElasticStrategy(protocol)
         self.absent_workers: list[str] = []  # that were lost, and may come back
 
     @property
     def servers(self) -> list[str]:
-        return [membership.address_of(device) or "" for device in self.strategy.layout.servers]
+        return [self._addresses[device] for device in self.strategy.layout.servers]
 
     @property
     def workers(self) -> dict[str, str]:
         """Their addresses, by device."""
-        return {device_of("worker", n): x for n, x in membership.tasks("worker").items()}
+        return _members("worker")
 
     def is_lost(self, device: str) -> bool:
         """Whether a task is down, or has been started again and so has forgotten everything."""
         address = membership.address_of(device)
-        return address is None or network.identify(address) != self._identities[address]
+        return address is None or network.identify(address) != self._identities[device]
 
     def lost(self) -> tuple[list[str], list[str]]:
-        """Returns the devices of the lost servers, and those of the lost workers."""
-        servers, workers = (
-            dict(zip(self.strategy.layout.servers, self.servers, strict=True)),
-            self.workers,
-        )
-        addresses = [*servers.values(), *workers.values()]
-        found = dict(zip(addresses, network.identify_all(addresses), strict=True))
-        return (
-            [device for device, x in servers.items() if found[x] != self._identities[x]],
-            [device for device, x in workers.items() if found[x] != self._identities[x]],
-        )
+        """Returns the devices of the lost servers, and those of the lost workers.
+
+        A server that is silent is waited for, since to give one up is to go back to a checkpoint.
+        """
+        servers, workers = _members("ps"), self.workers
+        members = servers | workers
+        found = dict(zip(members, network.identify_all(list(members.values())), strict=True))
+        if silent := [x for x in servers if not found[x] and x not in self._given_up]:
+            _logger.warning(
+                "Waiting up to %g s for %s.", self.patience, [servers[x] for x in silent]
+            )
+            wait_for([servers[device] for device in silent], self.patience)
+            found |= {device: network.identify(servers[device]) for device in silent}
+        gone = {device for device in members if found[device] != self._identities[device]}
+        self._given_up |= gone
+        dropped = [device for device in self.strategy.layout.servers if device not in servers]
+        return [x for x in servers if x in self._given_up] + dropped, [
+            x for x in workers if x in gone
+        ]
+
+    def address_of(self, device: str) -> str:
+        return self._addresses[device]
 
     def check(self, servers: Sequence[str] | None, workers: Sequence[str] | None) -> None:
         """Raises if the cluster cannot become this one. It disturbs no training."""
@@ -92,7 +109,7 @@ class Cluster:
             raise ValueError(f"scale: {sorted(swapped)} has the other job. Remove it there first.")
         members = {*self.servers, *self.workers.values()}
         new = [x for job in jobs.values() for x in job if x not in members]
-        for address, count in collections.Counter(jobs["ps"] + jobs["worker"]).items():
+        for address, count in collections.Counter([*jobs["ps"], *jobs["worker"]]).items():
             if count > 1:
                 raise ValueError(f"scale: {address} is listed twice.")
         self._identified([*members, *membership.tasks(membership.CHIEF).values(), *new], new)
@@ -100,7 +117,8 @@ class Cluster:
     def _identified(
         self, addresses: Sequence[str], needed: Sequence[str] | None = None
     ) -> dict[str, bytes | None]:
-        identities, owners = network.identify_all(addresses), {}
+        identities = network.identify_all(addresses)
+        owners: dict[bytes | None, str] = {}
         for address, identity in zip(addresses, identities, strict=True):
             if identity is None and (needed is None or address in needed):
                 raise ValueError(f"No TensorFlow server answers at {address}.")
@@ -117,36 +135,45 @@ class Cluster:
             if servers is not None and list(servers) != self.servers:
                 self._change_servers(servers)
         except BaseException:
-            _remove(added)
+            self.drop(added)
             raise
         if workers is not None:
-            _remove([device for device, address in before.items() if address not in workers])
-            self.absent_workers = []
+            self.drop([device for device, address in before.items() if address not in workers])
+            self.absent_workers = [x for x in self.absent_workers if x in workers]
 
-    def drop(self, servers: Sequence[str], workers: Sequence[str]) -> None:
-        """Disconnects from lost tasks in one step, since any other change would wait for them."""
-        self.absent_workers += [self.workers[device] for device in workers]
-        _remove([*servers, *workers])
+    def drop(self, devices: Sequence[str] = ()) -> None:
+        """Disconnects from these and from all lost tasks, for which any update would wait."""
+        servers, workers = self.lost()
+        self.absent_workers += [self._addresses[x] for x in workers if x not in devices]
+        members = _members("ps") | self.workers
+        gone = [device for device in {*devices, *servers, *workers} if device in members]
+        membership.remove(map(tf.DeviceSpec.from_string, gone))
 
     def take_back_workers(self) -> None:
         back = wait_for(self.absent_workers, 0)
-        self._add("worker", back)
         self.absent_workers = [address for address in self.absent_workers if address not in back]
+        try:
+            self._add("worker", back)
+        except ValueError as error:
+            _logger.warning("A worker did not rejoin: %s", error)
 
-    def replace_servers(self, lost: dict[str, str]) -> list[tf.Variable]:
-        """Leaves every table to be restored, and returns the variables that are now zeros."""
-        strategy, old = self.strategy, self.strategy.layout
-        _logger.warning("Waiting up to %g s for %s.", self.patience, list(lost.values()))
-        back = self._add("ps", wait_for(list(lost.values()), self.patience))
-        servers = [device for device in old.servers if device not in lost] + back
-        if not servers:
-            raise tf.errors.UnavailableError(None, None, "No parameter server is left.")
-        layout, emptied = Layout.even(servers), strategy.variables_on(list(lost))
-        for table in strategy.tables():
-            start_afresh(table, layout, list(lost))
-        strategy.copy_variables(list(lost), layout, are_lost=True)()
-        strategy.layout = layout
-        return emptied
+    def replace_servers(self, lost: Sequence[str]) -> None:
+        """Leaves every table to be restored, and zeros in the lost servers' variables."""
+        self._unfinished = None
+        wanted = [self._addresses[x] for x in lost if x in self.strategy.layout.servers]
+        self._add("ps", [x for x in wait_for(wanted, 0) if x not in _members("ps").values()])
+        if not (servers := list(_members("ps"))):
+            raise Unrecoverable("No parameter server is left.")
+        layout = self.strategy.layout = Layout.even(servers)
+        for table in self.strategy.tables():
+            start_afresh(table, layout)
+        self.strategy.copy_variables(layout, are_lost=True)()
+
+    def finish_change(self) -> None:
+        if self._unfinished:
+            self._unfinished.clean_up()
+            self.drop([x for x in _members("ps") if x not in self.strategy.layout.servers])
+            self._unfinished = None
 
     def _change_servers(self, addresses: Sequence[str]) -> None:
         strategy, old = self.strategy, self.strategy.layout
@@ -155,39 +182,45 @@ class Cluster:
         added = self._add("ps", joining)
         devices |= zip(joining, added, strict=True)
         new = old.over([devices[address] for address in addresses])
-        leaving = [server for server in old.servers if server not in new.servers]
         resharding = Resharding(strategy.tables(), old, new)
         try:
-            switch_variables = strategy.copy_variables(leaving, new)
+            switch_variables = strategy.copy_variables(new)
             resharding.copy()
         except BaseException:
             try:
                 resharding.abort(is_up=lambda server: not self.is_lost(server))
             finally:
-                _remove(added)
+                self._given_up.update(added)
+                self.drop(added)
             raise
         switch_variables()
-        strategy.layout = new
-        try:
-            resharding.commit()
-        finally:
-            _remove(leaving)
+        resharding.commit()
+        strategy.layout, self._unfinished = new, resharding
+        self.finish_change()
 
     def _add(self, job: str, addresses: Sequence[str]) -> list[str]:
-        # TensorFlow would wait for ever for one that is down.
-        self._identities |= self._identified(addresses)
+        if not addresses:
+            return []
+        self.drop()
+        identities = self._identified(addresses)  # TensorFlow would wait for ever for a silent one
         devices = [device_of(job, task) for task in membership.add(job, addresses)]
         try:
-            for device in devices:
-                _require_ops(device)
+            self._admit(dict(zip(devices, addresses, strict=True)), identities)
         except BaseException:
-            _remove(devices)
+            self._given_up.update(devices)
+            self.drop(devices)
             raise
         return devices
 
+    def _admit(self, addresses: dict[str, str], identities: dict[str, bytes | None]) -> None:
+        self._addresses |= addresses
+        self._identities |= {device: identities[address] for device, address in addresses.items()}
+        for device in addresses:
+            _require_ops(device)
 
-def _remove(devices: Sequence[str]) -> None:
-    membership.remove([tf.DeviceSpec.from_string(device) for device in devices])
+
+def _members(job: str) -> dict[str, str]:
+    return {device_of(job, task): address for task, address in membership.tasks(job).items()}
 
 
 def _require_ops(device: str) -> None:

@@ -87,7 +87,7 @@ class Controller:
         try:
             answer = self._call("IsReadyScaling", _POLL_SECONDS, task_index=0)
             if answer.code == protocol.OK and answer.scaling_action:
-                supervisor.settle()
+                supervisor.flight.settle()
                 with supervisor.stepping_aside():  # for the `UpdateServerDef` that comes meanwhile
                     self._call("ReadyToUpdate", _BARRIER_SECONDS)
         except grpc.RpcError as error:

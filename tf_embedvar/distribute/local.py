@@ -48,6 +48,10 @@ class LocalCluster(tf.distribute.cluster_resolver.ClusterResolver):
             self.kill(address)
         self._start([address])
 
+    def _kill_all(self) -> None:
+        for address in list(self.processes):
+            self.kill(address)
+
     def _start(self, addresses: Sequence[str]) -> list[str]:
         # A server ends with its standard input, and so with this process, however that ends.
         command = [sys.executable, "-m", "tf_embedvar.cli", "server", "--until-stdin-ends"]
@@ -76,7 +80,7 @@ def local_cluster(num_ps: int, num_workers: int) -> Iterator[LocalCluster]:
     num_workers = arguments.integer("local_cluster", "num_workers", num_workers, most=_MOST_TASKS)
     cluster = LocalCluster()
     with contextlib.ExitStack() as undo:
-        undo.callback(lambda: [cluster.kill(address) for address in list(cluster.processes)])
+        undo.callback(cluster._kill_all)
         addresses = cluster.start(num_ps + num_workers)
         membership.connect(
             tf.train.ClusterSpec({"ps": addresses[:num_ps], "worker": addresses[num_ps:]})

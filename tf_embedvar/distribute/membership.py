@@ -40,8 +40,14 @@ def connect(cluster: tf.train.ClusterSpec, protocol: str | None = None) -> None:
     if tasks(CHIEF):
         return _require_same(wanted) if tasks("ps") or tasks("worker") else _store(wanted)
     addresses = [address for job in wanted.values() for address in job.values()]
-    host = "127.0.0.1" if all(map(network.is_loopback, addresses)) else socket.getfqdn()
+    is_local = all(map(network.is_loopback, addresses))
+    host = "127.0.0.1" if is_local else socket.getfqdn()
     chief = jobs.get(CHIEF) or dict(enumerate(network.free_addresses(1, host)))
+    if network.is_loopback(chief[0]) and not is_local:
+        raise ValueError(
+            f"Tasks on other hosts cannot reach this process at {chief[0]}, a loopback address. "
+            "Give the cluster a 'chief' with an address that they can."
+        )
     # As ParameterServerStrategy sets them, which would be too late.
     os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "False"
     os.environ["TF_PS_DISABLE_ASYNC_EXECUTOR_GLOBALLY"] = "True"

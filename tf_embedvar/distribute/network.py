@@ -60,10 +60,10 @@ def identify_all(addresses: Sequence[str]) -> list[bytes | None]:
         return list(threads.map(identify, addresses))
 
 
-def confine_if_loopback(address: str) -> None:
+def confine_if_loopback(address: str) -> bool:
     """Keeps other hosts from this process's TensorFlow server, which listens on every interface."""
     if not is_loopback(address):
-        return
+        return False
     port, listeners = split("Cluster", "address", address)[1], 0
     for one in _own_sockets(port):
         if one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
@@ -76,6 +76,7 @@ def confine_if_loopback(address: str) -> None:
         with contextlib.suppress(OSError):
             if not _is_loopback_ip(one.getpeername()[0]):
                 one.shutdown(socket.SHUT_RDWR)
+    return True
 
 
 def _own_sockets(port: int) -> Iterator[socket.socket]:

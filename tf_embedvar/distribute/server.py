@@ -28,7 +28,7 @@ def serve(address: str, job: str = "ps", task: int = 0, until_stdin_ends: bool =
     """It knows only itself. The coordinator tells it the cluster, and its place there."""
     network.split("server", "address", address)
     server = tf.distribute.Server({job: {task: address}}, job, task, protocol="grpc")
-    network.confine_if_loopback(address)
-    print(f"Serving at {address}", flush=True)
+    is_confined = network.confine_if_loopback(address)
+    print(f"Serving at {address}{', for this host only' * is_confined}", flush=True)
     sys.stdin.read() if until_stdin_ends else server.join()
     os._exit(0)  # TensorFlow cannot stop a server, and would wait for it

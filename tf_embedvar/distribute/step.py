@@ -10,8 +10,6 @@ import tensorflow as tf
 from tf_embedvar import internals
 from tf_embedvar.distribute.feed import Feed
 
-RAN = -1.0  # starts a step's result, where one that found no data has its pipeline's tag
-
 
 class _StepScope(keras.StatelessScope):
     """Keras adds to a variable by reading and then assigning, so workers would undo each other.
@@ -22,6 +20,11 @@ class _StepScope(keras.StatelessScope):
     def __init__(self, metrics: Sequence[Any], counters: Sequence[Any]) -> None:
         super().__init__([(x, tf.zeros(x.shape, x.dtype)) for x in metrics], collect_losses=True)
         self._metrics, self._counters = set(map(id, metrics)), set(map(id, counters))
+
+    def get_current_value(self, variable: Any) -> Any:
+        """Regularizers ask here alone, and would get None for a weight."""
+        value = super().get_current_value(variable)
+        return internals.value_of(variable) if value is None else value
 
     def add_update(self, update: tuple[Any, Any]) -> None:
         variable, value = update
@@ -34,12 +37,17 @@ class _StepScope(keras.StatelessScope):
 
 
 class Step:
-    """Gives `RAN` and then what the step adds to the metrics' variables, in one vector."""
+    """Gives one vector, which starts with its pipeline's tag.
+
+    If there was a batch, there follows what that adds to the metrics' variables, and then the other
+    numbers that the model's step returned.
+    """
 
     def __init__(self, model: Any, strategy: Any, training: bool) -> None:
         self._model, self._strategy, self.training = model, strategy, training
         self._on_batch: Callable[[Any], Any] = model.train_step if training else model.test_step
         self._metrics: list[Any] | None = None
+        self._other_logs: list[str] = []
         self._traced: dict[Any, Any] = {}
 
     def function(self, feed: Feed) -> Any:
@@ -50,7 +58,7 @@ class Step:
                 self._traced = {key: self._trace(feed)}
         return self._traced[key]
 
-    def logs(self, totals: np.ndarray) -> dict[str, Any]:
+    def logs(self, totals: np.ndarray, latest: np.ndarray) -> dict[str, Any]:
         metrics = self._metrics or []
         pieces = np.split(totals, np.cumsum([np.prod(x.shape, dtype=int) for x in metrics]))
         values = [
@@ -58,6 +66,7 @@ class Step:
         ]
         with keras.StatelessScope(values):
             results = self._model.get_metrics_result()
+        results |= zip(reversed(self._other_logs), latest[::-1], strict=False)
         return {name: float(x) if np.ndim(x) == 0 else np.asarray(x) for name, x in results.items()}
 
     def _trace(self, feed: Feed) -> Any:
@@ -71,22 +80,29 @@ class Step:
         counters = [variable for variable in slots if variable.name == "iteration"]
 
         @internals.no_autograph
-        def on_batch(batch: Any) -> tf.Tensor:
+        def on_batch(batch: Any, tag: tf.Tensor) -> tf.Tensor:
             with _StepScope(metrics, counters) as scope:
-                self._on_batch(batch)
-            added = (tf.cast(scope.get_current_value(x), tf.float64) for x in metrics)
-            return tf.concat([[np.float64(RAN)], *(tf.reshape(x, [-1]) for x in added)], 0)
+                logs, known = self._on_batch(batch) or {}, model.get_metrics_result()
+            self._other_logs = [
+                x
+                for x in logs
+                if x not in known and tf.TensorShape(getattr(logs[x], "shape", ())).rank == 0
+            ]
+            numbers = [*map(scope.get_current_value, metrics), *map(logs.get, self._other_logs)]
+            return tf.concat(
+                [[tag], *(tf.reshape(tf.cast(x, tf.float64), [-1]) for x in numbers)], 0
+            )
 
         def step(iterator: Any, tag: tf.Tensor) -> tf.Tensor:
             if feed.is_endless:  # which saves a call to each server
-                return run(on_batch, [next(iterator)])
+                return run(on_batch, [next(iterator), tag])
             # An error at the end would make the coordinator cancel the other workers' steps.
             batch = iterator.get_next_as_optional()
             return tf.cond(
                 batch.has_value(),
-                lambda: run(on_batch, [batch.get_value()]),
-                lambda: tf.cast(tag[None], tf.float64),
+                lambda: run(on_batch, [batch.get_value(), tag]),
+                lambda: tag[None],
             )
 
-        specs = tf.data.IteratorSpec(feed.element_spec), tf.TensorSpec([], tf.float32)
+        specs = tf.data.IteratorSpec(feed.element_spec), tf.TensorSpec([], tf.float64)
         return tf.function(step, autograph=False).get_concrete_function(*specs)

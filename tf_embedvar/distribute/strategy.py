@@ -24,7 +24,7 @@ class ElasticStrategy(tf.distribute.experimental.ParameterServerStrategy):
         )
         super().__init__(resolver)
         internals.take_over_placement(self)
-        self.layout = Layout.even([device_of("ps", task) for task in membership.tasks("ps")])
+        self._layouts = [Layout.even([device_of("ps", task) for task in membership.tasks("ps")])]
         self._variables: list[weakref.ref[tf.Variable]] = []
         self.changes = 0  # of the servers, each of which makes all traces stale
         self._turns = itertools.count()
@@ -36,22 +36,31 @@ class ElasticStrategy(tf.distribute.experimental.ParameterServerStrategy):
                 stack.enter_context(tf.variable_creator_scope(self._place))
             yield stack.enter_context(super().scope())
 
-    def tables(self) -> list[Shards]:
-        return [shards for shards in remote_tables() if shards.layout is self.layout]
+    @property
+    def layout(self) -> Layout:
+        return self._layouts[-1]
 
-    def variables_on(self, servers: Sequence[str]) -> list[tf.Variable]:
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        self._layouts.append(layout)  # a recovery that was interrupted leaves tables on older ones
+
+    def tables(self) -> list[Shards]:
+        own = set(map(id, self._layouts))
+        return [shards for shards in remote_tables() if id(shards.layout) in own]
+
+    def variables_beyond(self, servers: Sequence[str]) -> list[tf.Variable]:
         alive = (reference() for reference in self._variables)
         return [
-            variable for variable in alive if variable is not None and variable.device in servers
+            x for x in alive if x is not None and "/job:ps/" in x.device and x.device not in servers
         ]
 
-    def copy_variables(
-        self, leaving: Sequence[str], layout: Layout, are_lost: bool = False
-    ) -> Callable[[], None]:
+    def copy_variables(self, layout: Layout, are_lost: bool = False) -> Callable[[], None]:
         """Copies variables to the servers that stay, and returns what switches over to the copies.
 
         Those of one server stay together, so that slots stay beside their weights.
         """
+        moving = self.variables_beyond(layout.servers)
+        leaving = sorted({variable.device for variable in moving})
         targets = dict(zip(leaving, itertools.cycle(reversed(layout.servers)), strict=False))
 
         def copy(variable: tf.Variable) -> tf.Variable:
@@ -61,7 +70,7 @@ class ElasticStrategy(tf.distribute.experimental.ParameterServerStrategy):
                     value = tf.zeros([size or 0 for size in variable.shape], variable.dtype)
                 return tf.Variable(value, shape=variable.shape)
 
-        pairs = unscoped(lambda: [(x, copy(x)) for x in self.variables_on(leaving)])
+        pairs = unscoped(lambda: [(x, copy(x)) for x in moving])
 
         def switch() -> None:
             for variable, moved in pairs:

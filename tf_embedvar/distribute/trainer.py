@@ -1,15 +1,12 @@
 """`fit` and `evaluate` on parameter servers, where Keras 3's own do not run."""
 
 import contextlib
-import math
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_embedvar import arguments, internals
@@ -17,12 +14,11 @@ from tf_embedvar.callbacks import IncrementalCheckpoint
 from tf_embedvar.distribute.cluster import Cluster
 from tf_embedvar.distribute.control import Controller, ControlService
 from tf_embedvar.distribute.feed import Feed
+from tf_embedvar.distribute.loop import Loop, Progress, WentBack
 from tf_embedvar.distribute.protocol import Credentials, Tls
-from tf_embedvar.distribute.step import RAN, Step
+from tf_embedvar.distribute.step import Step
 from tf_embedvar.distribute.supervisor import Supervisor
 
-_STEPS_PER_WORKER = 2  # in flight: one that runs, and one that waits so that no worker is idle
-_LOG_SECONDS = 0.2
 _open: weakref.WeakSet["Trainer"] = weakref.WeakSet()
 
 
@@ -106,8 +102,8 @@ class Trainer:
     def scale(self, ps: Sequence[str] | None = None, workers: Sequence[str] | None = None) -> None:
         """Changes to these whole new lists of addresses, and returns when that is done.
 
-        Call it from a callback, from another thread, or between fits. If it raises, the cluster is
-        as it was and training goes on.
+        Call it from a callback, from another thread, or between fits. If it is refused, or a new
+        task fails, the cluster is as it was and training goes on.
         """
         self._supervisor.scale(ps, workers)
 
@@ -138,36 +134,33 @@ class Trainer:
         hooks = self._callback_list(
             callbacks, verbose, add_history=True, epochs=epochs, steps=steps
         )
-        for callback in hooks.callbacks:
-            if isinstance(callback, IncrementalCheckpoint):
-                self._supervisor.manager = callback.manager
-        logs: dict[str, Any] = {}
         step, test_step = (Step(model, self.strategy, training) for training in (True, False))
-        with self._supervisor.turn(), self._running(step, dataset_fn, hooks) as feed:
+        supervisor, feed = self._supervisor, Feed(dataset_fn, is_one_pass=steps is None)
+
+        def validate() -> dict[str, Any]:
+            if validation_data is None:
+                return {}
+            logs = self._evaluate(test_step, validation_data, validation_steps, hooks)
+            return {f"val_{name}": value for name, value in logs.items()}
+
+        with (
+            supervisor.turn(),
+            Loop(supervisor, step, feed, hooks, self._controller).running() as loop,
+        ):
+            savers = [x for x in hooks.callbacks if isinstance(x, IncrementalCheckpoint)]
+            supervisor.manager = savers[-1].manager if savers else None
             model.stop_training = False
-            hooks.on_train_begin()
+            with contextlib.suppress(WentBack):
+                loop.persist(hooks.on_train_begin)
             # BackupAndRestore leaves there the epoch that it has restored.
-            for epoch in range(getattr(model, "_initial_epoch", None) or initial_epoch, epochs):
-                if steps is None and feed.has_ended:
-                    feed.rewind()
-                with self._surviving():
-                    hooks.on_epoch_begin(epoch)
-                done, logs = self._run(step, feed, steps, hooks)
-                if done and validation_data is not None:
-                    found = self._evaluate(test_step, validation_data, validation_steps, hooks)
-                    logs |= {f"val_{name}": value for name, value in found.items()}
-                if done:
-                    with self._surviving():
-                        hooks.on_epoch_end(epoch, logs)
-                if feed.has_ended and done < (steps or 1):
-                    warnings.warn("The input ran out of data. Use `repeat()`.", stacklevel=2)
-                    break
-                if model.stop_training:
-                    break
-            with self.strategy.scope():
-                model.optimizer.finalize_variable_values(model.trainable_weights)
-            hooks.on_train_end(logs)
-        return model.history
+            loop.progress = Progress(getattr(model, "_initial_epoch", None) or initial_epoch)
+            loop.mark()
+            while True:
+                try:
+                    self._fit(loop, hooks, epochs, steps, validate)
+                    return model.history
+                except WentBack:
+                    loop.go_back()
 
     def evaluate(
         self,
@@ -204,121 +197,49 @@ class Trainer:
             callbacks, add_progbar=verbose != 0, model=self.model, verbose=verbose, **settings
         )
 
-    @contextlib.contextmanager
-    def _running(self, step: Step, dataset_fn: Any, hooks: Any) -> Iterator[Feed]:
-        supervisor = self._supervisor
-        if len(supervisor.flight):
-            raise RuntimeError("Trainer: steps are under way. Evaluate at the end of an epoch.")
-        feed = Feed(dataset_fn)
-        outer, supervisor.callbacks = supervisor.callbacks, hooks.callbacks
-        supervisor.feeds.append(feed)
-        try:
-            supervisor.repair()
-            supervisor.await_a_worker()
-            feed.spread_over(list(supervisor.cluster.workers))
-            step.function(feed)  # which builds the optimizer, before a callback restores it
-            yield feed
-        except Exception:
-            with contextlib.suppress(tf.errors.OpError):
-                supervisor.settle()  # so that no step is left half applied
-            raise
-        finally:
-            supervisor.flight.land()
-            supervisor.flight.results.clear()
-            supervisor.feeds.pop()
-            supervisor.callbacks = outer
-            feed.rewind()
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        """For callbacks, which fail if they use a server that has just been lost."""
-        try:
-            yield
-        except tf.errors.OpError:
-            if not self._supervisor.cluster.lost()[0]:
-                raise
-            self._supervisor.repair()
+    def _fit(
+        self, loop: Loop, hooks: Any, epochs: int, steps: int | None, validate: Callable[[], Any]
+    ) -> None:
+        logs: dict[str, Any] = {}
+        while (epoch := loop.progress.epoch) < epochs and not self.model.stop_training:
+            loop.call_back(hooks.on_epoch_begin, epoch)
+            loop.run_epoch(steps)
+            done = loop.progress.steps
+            has_run_out = loop.feed.has_ended and done < (steps or 1)
+            if done:
+                logs = loop.logs() | validate()
+            loop.persist(lambda: None)  # which raises if validation met a restore
+            loop.progress = Progress(epoch + 1)
+            if steps is None:
+                loop.feed.rewind()
+            if done:
+                loop.call_back(hooks.on_epoch_end, epoch, logs)
+            if has_run_out:
+                warnings.warn("The input ran out of data. Use `repeat()`.", stacklevel=3)
+                break
+        with self.strategy.scope():
+            loop.persist(
+                self.model.optimizer.finalize_variable_values, self.model.trainable_weights
+            )
+        loop.call_back(hooks.on_train_end, logs)
 
     def _evaluate(
         self, step: Step, dataset_fn: Any, steps: int | None, hooks: Any
     ) -> dict[str, Any]:
-        with self._running(step, dataset_fn, hooks) as feed:
-            self.model.stop_evaluating = False
-            hooks.on_test_begin()
-            while True:  # afresh after a loss, so that each batch counts once
-                before = (self.workers, self._supervisor.restores)
-                done, logs = self._run(step, feed, steps, hooks)
-                if before == (self.workers, self._supervisor.restores):
-                    break
-                feed.rewind()
-            if not done:
+        feed = Feed(dataset_fn, is_one_pass=steps is None)
+        with Loop(self._supervisor, step, feed, hooks).running() as loop:
+            self.model.stop_evaluating, logs = False, None
+            while logs is None:  # afresh after a loss, so that each batch counts once
+                workers = self.workers
+                with contextlib.suppress(WentBack):
+                    loop.call_back(hooks.on_test_begin)
+                    loop.run_epoch(steps)
+                    logs = loop.logs() if workers == self.workers else None
+                loop.go_back()  # which also leaves a WorkQueue ready for the next evaluation
+            if not logs:
                 raise ValueError("Trainer: the dataset to evaluate on is empty.")
             hooks.on_test_end(logs)
         return logs
-
-    def _run(
-        self, step: Step, feed: Feed, steps: int | None, hooks: Any
-    ) -> tuple[int, dict[str, Any]]:
-        """Runs an epoch, and returns its number of steps and its logs."""
-        if steps is None and feed.is_endless:
-            raise ValueError("Trainer: the dataset repeats for ever, so give the number of steps.")
-        supervisor, flight, model = self._supervisor, self._supervisor.flight, self.model
-        training = step.training
-        begin = hooks.on_train_batch_begin if training else hooks.on_test_batch_begin
-        end = hooks.on_train_batch_end if training else hooks.on_test_batch_end
-        tally, begun = _Tally(step), 0
-
-        def wants_more() -> bool:
-            is_stopped = model.stop_training if training else model.stop_evaluating
-            return tally.steps + len(flight) < (steps or math.inf) and not (
-                is_stopped or feed.has_ended
-            )
-
-        while len(flight) or wants_more():
-            supervisor.await_a_worker()
-            try:
-                supervisor.between_steps(may_scale=training)
-                if training and self._controller:
-                    self._controller.poll(supervisor)
-                while wants_more() and len(flight) < _STEPS_PER_WORKER * len(self.workers):
-                    if begun == tally.steps + len(flight):
-                        begun += 1
-                        begin(begun - 1)
-                    feed.spread_over(list(supervisor.cluster.workers))
-                    flight.launch(step.function(feed), feed)
-                flight.wait()
-            except tf.errors.OpError as error:
-                supervisor.recover(error)
-            while flight.results:
-                result, supervisor.failures_in_a_row = flight.results.popleft(), 0
-                if result[0] != RAN:
-                    feed.end(int(result[0]))
-                    continue
-                tally.add(result[1:])
-                if training and self._controller:
-                    self._controller.count_step()
-                with self._surviving():
-                    end(tally.steps - 1, tally.logs(max_age=_LOG_SECONDS))
-        return tally.steps, tally.logs()
-
-
-class _Tally:
-    """The metrics of an epoch so far."""
-
-    def __init__(self, step: Step) -> None:
-        self._step, self.steps = step, 0
-        self._totals: Any = 0.0
-        self._logs: dict[str, Any] = {}
-        self._computed_at = -math.inf
-
-    def add(self, metrics: np.ndarray) -> None:
-        self.steps += 1
-        self._totals = self._totals + metrics
-
-    def logs(self, max_age: float = 0.0) -> dict[str, Any]:
-        if self.steps and time.monotonic() - self._computed_at >= max_age:
-            self._logs, self._computed_at = self._step.logs(self._totals), time.monotonic()
-        return dict(self._logs)
 
 
 def _checked_steps(argument: str, steps: Any) -> int | None:

@@ -1,6 +1,8 @@
 """One queue of files for a whole job."""
 
 import contextvars
+import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -19,13 +21,24 @@ from tf_embedvar.table.layout import device_of
 from tf_embedvar.table.library import ops
 
 _Reader = tuple[int, str]  # a dataset's number, and the device that reads it or "" for this process
+# Under a Trainer, a file that has been read stays open for so many more of its reader's steps. Its
+# last records are in a batch that is being made, or in a short `prefetch`.
+_DRAINING_STEPS = 4
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass
+class _Draining:
+    reader: _Reader
+    work: int
+    steps_left: int = _DRAINING_STEPS
 
 
 class Readers:
-    """Notes the datasets of queues that are made inside it, to give back their files later."""
+    """Notes the datasets of queues that are made inside it, to tell them what has been trained."""
 
     def __init__(self) -> None:
-        self.releases: list[Callable[[], None]] = []
+        self.queues: dict[int, WorkQueue] = {}  # by the dataset's number
 
     def __enter__(self) -> "Readers":
         self._token = _readers.set(self)
@@ -35,8 +48,12 @@ class Readers:
         _readers.reset(self._token)
 
     def close(self) -> None:
-        for release in self.releases:
-            release()
+        for number, queue in self.queues.items():
+            queue._give_back(lambda reader, number=number: reader[0] == number)  # type: ignore[misc]
+
+    def note_step(self, is_last: bool) -> None:
+        for number, queue in self.queues.items():
+            queue._drain(number, _DRAINING_STEPS if is_last else 1)
 
 
 _readers: contextvars.ContextVar[Readers | None] = contextvars.ContextVar("readers", default=None)
@@ -88,7 +105,7 @@ class WorkQueue(tf.train.experimental.PythonState):
         self._order: tuple[Any, np.ndarray] = (None, np.arange(len(self._works)))
         self._returned: list[int] = []
         self._held: dict[_Reader, int] = {}
-        self._numbers = itertools.count()
+        self._draining: list[_Draining] = []
 
     def input_dataset(self) -> tf.data.Dataset:
         """Returns a dataset of the files that each of its iterators takes. Use `flat_map` on it."""
@@ -104,14 +121,17 @@ class WorkQueue(tf.train.experimental.PythonState):
         return files.with_options(options)
 
     def _asking_the_chief(self) -> tf.data.Dataset:
-        number = next(self._numbers)
+        number = next(_numbers)
         if readers := _readers.get():
-            readers.releases.append(lambda: self._give_back(lambda reader: reader[0] == number))
+            readers.queues[number] = self
 
         def take(device: bytes, turn: int) -> tuple[bool, bytes]:
             reader = (number, device.decode())
             if turn == 0:  # a new iterator, as after a worker's restart
                 self._give_back(reader.__eq__)
+            with self._lock:
+                if readers and reader in self._held:
+                    self._draining.append(_Draining(reader, self._held.pop(reader)))
             work = self._next_for(reader)
             return work is not None, work or b""
 
@@ -128,7 +148,7 @@ class WorkQueue(tf.train.experimental.PythonState):
         """Returns the next file, which counts as finished. At the end it raises OutOfRangeError."""
         if not tf.executing_eagerly():
             raise RuntimeError("WorkQueue: inside a `tf.function`, use `input_dataset`.")
-        reader = (next(self._numbers), "")
+        reader = (next(_numbers), "")
         if (work := self._next_for(reader)) is None:
             raise tf.errors.OutOfRangeError(None, None, "The WorkQueue has ended.")
         with self._lock:
@@ -137,26 +157,27 @@ class WorkQueue(tf.train.experimental.PythonState):
 
     def serialize(self) -> str:
         with self._lock:
-            unfinished = [*self._held.values(), *self._returned]
+            unfinished = [*(x.work for x in self._draining), *self._held.values(), *self._returned]
             state = {"position": self._position, "unfinished": unfinished, "seed": self._seed}
-        return json.dumps(state | {"works": self._digest()})
+        return json.dumps(state | {"works": self._digest})
 
     def deserialize(self, text: str) -> None:
         state = json.loads(text)
-        if state["works"] != self._digest():
+        if state["works"] != self._digest:
             raise ValueError(
-                "WorkQueue: the checkpoint has a position in another list of files, or with another "
-                "`shuffle`. To start on new files, leave the queue out of the checkpoint to restore."
+                "WorkQueue: the checkpoint has a position in another list of files, or for another"
+                " `shuffle`. To start on new files, restore a checkpoint without the queue."
             )
         with self._lock:
             self._position, self._returned = state["position"], state["unfinished"]
-            self._seed, self._held = state["seed"], {}
+            self._seed, self._held, self._draining = state["seed"], {}, []
 
+    @functools.cached_property
     def _digest(self) -> str:
         return hashlib.sha256(b"\0".join([bytes([self._shuffle]), *self._works])).hexdigest()
 
     def _read(self) -> Iterator[bytes]:
-        reader = (next(self._numbers), "")
+        reader = (next(_numbers), "")
         try:
             yield from iter(lambda: self._next_for(reader), None)
         finally:
@@ -166,6 +187,7 @@ class WorkQueue(tf.train.experimental.PythonState):
         if (work := self._hand_out(reader)) is not None:
             return work
         devices = {device for _, device in list(self._held) if device}
+        devices -= {reader[1]}
         lost = {
             x for x in devices if not (at := membership.address_of(x)) or not network.identify(at)
         }
@@ -190,4 +212,12 @@ class WorkQueue(tf.train.experimental.PythonState):
 
     def _give_back(self, is_gone: Callable[[_Reader], bool]) -> None:
         with self._lock:
+            self._returned += [x.work for x in self._draining if is_gone(x.reader)]
+            self._draining = [x for x in self._draining if not is_gone(x.reader)]
             self._returned += [self._held.pop(x) for x in list(self._held) if is_gone(x)]
+
+    def _drain(self, number: int, steps: int) -> None:
+        with self._lock:
+            for draining in self._draining:
+                draining.steps_left -= steps * (draining.reader[0] == number)
+            self._draining = [x for x in self._draining if x.steps_left > 0]

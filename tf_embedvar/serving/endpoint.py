@@ -10,6 +10,10 @@ import tensorflow as tf
 from tf_embedvar import internals
 
 
+def _has_tensors(structure: Any) -> bool:
+    return any(isinstance(x, tf.TypeSpec) for x in tf.nest.flatten(structure))
+
+
 class Endpoint:
     """For a small batch, `tf.function` takes far longer over its arguments than the model does."""
 
@@ -18,7 +22,10 @@ class Endpoint:
         self._call = internals.flat_caller(function)
         self.captures = list(function.captured_inputs)
         arguments, keywords = function.structured_input_signature
-        self._structure = (list(arguments), keywords)
+        # Arguments such as `training=None` were fixed when it was traced.
+        last = max((i for i, x in enumerate(arguments) if _has_tensors(x)), default=-1)
+        keywords = {name: x for name, x in keywords.items() if _has_tensors(x)}
+        self._structure = (list(arguments[: last + 1]), keywords)
         self._specs = tf.nest.flatten(self._structure)
         self._dtypes = [np.dtype(spec.dtype.as_numpy_dtype) for spec in self._specs]
         self._is_dense = all(isinstance(spec, tf.TensorSpec) for spec in self._specs)
@@ -71,6 +78,8 @@ class Endpoint:
         if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
             self._require(not isinstance(spec, tf.TensorSpec), spec, type(value))
             return value
+        if hasattr(value, "__array__") and not tf.is_tensor(value):
+            value = np.asarray(value)
         tensor = tf.convert_to_tensor(value, spec.dtype)
         if spec.dtype.is_integer and isinstance(value, np.ndarray):  # which is cast without a word
             is_exact = value.dtype.kind in "iu" and np.array_equal(

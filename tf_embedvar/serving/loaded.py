@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_embedvar.serving import matching
 from tf_embedvar.serving.endpoint import Endpoint
 from tf_embedvar.serving.frozen import VARIABLE_NAME
+from tf_embedvar.table.anchor import ANCHOR_SHAPE
 from tf_embedvar.table.description import describe
 from tf_embedvar.table.library import ops
 from tf_embedvar.table.origin import Origin
@@ -52,6 +53,11 @@ class LoadedExport:
 
         captured = {id(x) for endpoint in self.endpoints.values() for x in endpoint.captures}
         handles = {key: x for key, x in self._handles() if id(x) in captured}
+        anchors = [entry.key for entry in own.weights if self._is_anchor(entry)]
+        self._zeros = tf.Variable(tf.zeros(ANCHOR_SHAPE), trainable=False)
+        self._anchors = {
+            id(handles.pop(key)): self._zeros.handle for key in anchors if key in handles
+        }
         self._weights = [entry for entry in own.weights if entry.key in handles]
         used = {entry.name for entry in self._weights}  # under a strategy, Keras exports some twice
         self._named = self._weights + [entry for entry in own.weights if entry.name not in used]
@@ -87,10 +93,16 @@ class LoadedExport:
         """Returns what each endpoint takes after its inputs."""
         parts = [*state.weights, *state.tables]
         handles = {id(old): new.handle for old, new in zip(self._replaced, parts, strict=True)}
+        handles |= self._anchors
         return {
             name: [handles.get(id(x), x) for x in endpoint.captures]
             for name, endpoint in self.endpoints.items()
         }
+
+    def _is_anchor(self, entry: matching.Entry) -> bool:
+        """Keras exports them, and they never change."""
+        is_like = entry.name.split("/")[-1] == "embeddings" and entry.form[1] == ANCHOR_SHAPE
+        return is_like and not self._own.read(entry.key).any()
 
     def _blank_tables(self) -> list[Resource]:
         return [

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from tf_embedvar.checkpoint.sources import in_checkpoint
@@ -28,6 +29,7 @@ class Contents:
         self.graph = TrackableObjectGraph.FromString(
             reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
         )
+        self.read = reader.get_tensor
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         self.weights = [
             Entry(key, saved.full_name, (dtypes[key], tuple(shapes[key])))
@@ -50,39 +52,68 @@ def find(
 ) -> list[str]:
     """Returns the keys among `saved` of some of the `exported`.
 
-    They go by name. Keras numbers unnamed layers by the process, so if any name is missing they all
-    go by their order among those whose names differ only in such numbers.
+    They go by name. But Keras numbers unnamed layers by the process, so those go by their order
+    among their kind, and only where that leaves no doubt.
     """
-    by_name = _grouped(saved, lambda entry: (entry.name, entry.form))
-    own = _grouped(exported, lambda entry: (entry.name, entry.form))
+    kinds = _layer_kinds(keras.layers.Layer)
+    ours, theirs = (_grouped(entries, kinds) for entries in (exported, saved))
+    keys: dict[Entry, str] = {}
+    for stem, own in ours.items():
+        pairs = _paired(own, theirs.get(stem, []))
+        keys |= {mine.entry: other.entry.key for mine, other in pairs}
     for entry in wanted:
-        if max(len(x.get((entry.name, entry.form), ())) for x in (own, by_name)) > 1:
-            raise Mismatch(f"'{prefix}' or the export has '{entry.name}' twice. Give it one name.")
-    if all((entry.name, entry.form) in by_name for entry in wanted):
-        return [by_name[entry.name, entry.form][0].key for entry in wanted]
-
-    ours, theirs = _grouped(exported, _stem), _grouped(saved, _stem)
-    for entry in wanted:
-        if len(ours[_stem(entry)]) != len(theirs.get(_stem(entry), ())):
+        if entry not in keys:
             raise Mismatch(
                 f"'{prefix}' has nothing that is plainly the export's '{entry.name}'. Checkpoint "
-                "the model that was exported, and keep its layers in attributes or tuples."
+                "the model that was exported, give its layers names that differ, and keep them in "
+                "attributes or tuples."
             )
-    return [theirs[_stem(x)][ours[_stem(x)].index(x)].key for x in wanted]
+    return [keys[entry] for entry in wanted]
 
 
-def _stem(entry: Entry) -> tuple[str, Any]:
-    """Leaves out the model's own name too, which loading a Keras file drops."""
-    return re.sub(r"_\d+(?=/|$)", "", "/".join(entry.name.split("/")[-2:])), entry.form
+class _Named(NamedTuple):
+    parts: list[str]  # of the name, without the numbers that Keras made up
+    numbers: list[int | None]  # those numbers, and None for a part that the user chose
+    entry: Entry
 
 
-def _order(entry: Entry) -> list[Any]:
-    parts = [re.fullmatch(r"(.*?)(?:_(\d+))?", part, re.DOTALL) for part in entry.name.split("/")]
-    return [(match[1], int(match[2] or 0)) for match in parts if match]
+def _layer_kinds(layer_class: type) -> set[str]:
+    return {layer_class.__name__.lower()}.union(*map(_layer_kinds, layer_class.__subclasses__()))
 
 
-def _grouped(entries: Sequence[Entry], key_of: Any) -> dict[Any, list[Entry]]:
+def _parsed(entry: Entry, kinds: set[str]) -> _Named:
+    named = _Named([], [], entry)
+    for part in entry.name.split("/"):
+        kind = re.sub(r"_\d+$", "", part)
+        is_automatic = kind.replace("_", "") in kinds
+        named.parts.append(kind if is_automatic else part)
+        named.numbers.append(int(part[len(kind) + 1 :] or 0) if is_automatic else None)
+    return named
+
+
+def _grouped(entries: Sequence[Entry], kinds: set[str]) -> dict[Any, list[_Named]]:
+    """By the layer's name and the weight's. Loading a Keras file may drop the model's own."""
     groups = collections.defaultdict(list)
-    for entry in sorted(entries, key=_order):
-        groups[key_of(entry)].append(entry)
-    return dict(groups)
+    for named in (_parsed(entry, kinds) for entry in entries):
+        groups[(*named.parts[-2:], named.entry.form)].append(named)
+    return {
+        stem: sorted(group, key=lambda x: (x.parts, [number or 0 for number in x.numbers]))
+        for stem, group in groups.items()
+    }
+
+
+def _paired(own: list[_Named], saved: list[_Named]) -> list[tuple[_Named, _Named]]:
+    if any(len({x.entry.name for x in group}) < len(group) for group in (own, saved)):
+        return []
+    if len(own) != len(saved):  # The export is a part of the model: only chosen names are sure.
+        by_name = {x.entry.name: x for x in saved}
+        chosen = (x for x in own if all(number is None for number in x.numbers[-2:]))
+        return [(x, by_name[x.entry.name]) for x in chosen if x.entry.name in by_name]
+    pairs, shifts = list(zip(own, saved, strict=True)), set()
+    for mine, other in pairs:
+        depth = min(len(mine.parts), len(other.parts))
+        if len(own) > 1 and mine.parts[-depth:] != other.parts[-depth:]:
+            return []
+        numbers = zip(mine.numbers[-2:], other.numbers[-2:], strict=True)
+        shifts.add(tuple((a or 0) - (b or 0) for a, b in numbers))
+    return pairs if len(shifts) == 1 else []

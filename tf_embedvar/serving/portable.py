@@ -30,7 +30,10 @@ def _pool(feature: FlatFeature, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     if feature.weights is None:
         weights = tf.ones_like(rows[:, :1])
     else:
-        weights = tf.reshape(feature.weights, [-1, 1])
+        message = f"{use.owner}: `weights` must have the shape of the ids."
+        shapes = tf.shape(feature.weights), tf.shape(feature.keys)
+        with tf.control_dependencies([tf.debugging.assert_equal(*shapes, message)]):
+            weights = tf.reshape(feature.weights, [-1, 1])
         rows *= weights
     if use.mask_value is not None:
         is_kept = (keys != tf.constant(key_of(use.mask_value), tf.int64))[:, None]

@@ -96,6 +96,10 @@ def _inferred(model: Any) -> list[Any]:
     for feature in features:
         for source, kind in _sources(feature, graph):
             kinds[source.name].add(kind)
+    for op in graph.get_operations():
+        makes_ids = op.type == "AsString" or (op.type == "Cast" and op.outputs[0].dtype.is_integer)
+        if makes_ids and not all(kinds[source.name] for source in _inputs_of(op.inputs[0])):
+            _ask_for_signature("an input that no table reads may be an integer")
     specs = []
     for source, spec in zip(graph.inputs, tf.nest.flatten(floats), strict=False):
         if len(kinds[source.name]) > 1:
@@ -109,14 +113,18 @@ def _sources(feature: FlatFeature, graph: Any) -> list[tuple[tf.Tensor, Kind]]:
     seen = {x for x in feature.use.table.seen_ids if x.rank == feature.ids.shape.rank}
     if not seen or not feature.ids.dtype.is_floating or feature.ids.graph is not graph:
         _ask_for_signature(f"the ids of layer '{feature.use.table.name}' are not plainly inputs")
-    found, pending = {}, [feature.ids]
+    return [(x, kind._replace(rank=None)) for x in _inputs_of(feature.ids) for kind in seen]
+
+
+def _inputs_of(floats: tf.Tensor) -> list[tf.Tensor]:
+    found: dict[str, tf.Tensor] = {}
+    pending = [floats]
     while pending:
         tensor = pending.pop()
-        if tensor.dtype.is_floating and found.setdefault(tensor.name, None) is None:
+        if tensor.dtype.is_floating and tensor.name not in found:
             found[tensor.name] = tensor
             pending += tensor.op.inputs
-    sources = [x for x in found.values() if x.op.type == "Placeholder"]
-    return [(x, kind._replace(rank=None)) for x in sources for kind in seen]
+    return [x for x in found.values() if x.op.type == "Placeholder"]
 
 
 def flat_specs(specs: list[Any], names: list[str]) -> dict[str, tf.TensorSpec]:
@@ -136,7 +144,7 @@ def on_flat_tensors(serve: Callable[..., Any], specs: list[Any], names: list[str
             for name, spec in zip(names, tf.nest.flatten(specs), strict=True)
         ]
         outputs = _with_paths(serve(*tf.nest.pack_sequence_as(specs, inputs)))
-        pairs = []
+        pairs: list[tuple[str, tf.Tensor]] = []
         for number, (path, output) in enumerate(outputs):
             is_named = path and isinstance(path[0], str)
             name = "_".join(map(str, path)) if is_named else f"output_{number}"

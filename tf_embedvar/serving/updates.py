@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_embedvar.checkpoint import manifest
+from tf_embedvar.serving.matching import Mismatch
 
 _logger = logging.getLogger("tf_embedvar")
 
@@ -31,6 +32,7 @@ class Updates:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._current: Update | None = None
+        self._began = 0.0
         self._failures: dict[Update | None, _Failure] = {}  # None is the folder's list
 
     @property
@@ -40,31 +42,51 @@ class Updates:
 
     def advance(self, apply: Callable[[str], None], fatal: tuple[type, ...] = ()) -> bool:
         """Applies the newest checkpoint that is sound and newer than the last one applied."""
+        self._began = time.monotonic()
         try:
             listed = self._list()
         except Exception as error:
             self._fail(None, error)
             return False
-        start = listed.index(self._current) + 1 if self._current in listed else 0
-        self._failures = {x: f for x, f in self._failures.items() if x in listed[start:]}
-        for end in range(len(listed), start, -1):
-            needed = _chain(listed[start:end])
-            if any(self._is_resting(update) for update in needed):
-                continue
+        start = self._first_unserved(listed)
+        self._forget_failures_but(listed[start:])
+        sound: set[Update] = set()
+        while chain := self._newest_chain(listed[start:]):
             try:
-                for update in needed:
-                    if update.save:
+                for update in chain:
+                    if update.save and update not in sound:
                         update.save.verify(self._folder)
-                apply(needed[-1].path)
+                        sound.add(update)
+                apply(chain[-1].path)
             except Exception as error:
                 if isinstance(error, fatal):
                     raise
-                self._fail(_culprit(needed, str(error)), error)
+                self._fail(_culprit(chain, error), error)
                 continue
-            self._current = needed[-1]
-            self._failures = {x: f for x, f in self._failures.items() if x in listed[end:]}
+            self._current = chain[-1]
+            self._forget_failures_but(listed[listed.index(chain[-1]) + 1 :])
             return True
         return False
+
+    def _first_unserved(self, listed: list[Update]) -> int:
+        for place, update in enumerate(listed):
+            if self._current and update.path == self._current.path:
+                return place + (update == self._current)  # or else it was written again
+        return 0
+
+    def _newest_chain(self, updates: list[Update]) -> list[Update]:
+        """Returns the newest that is worth a try, after those of its ancestors that are given."""
+        first, is_blocked, best = 0, False, slice(0)
+        for place, update in enumerate(updates):
+            if not (update.save and update.save.parent):
+                first, is_blocked = place, False
+            failure = self._failures.get(update)
+            is_blocked |= failure is not None and self._began < failure.retry_at
+            best = best if is_blocked else slice(first, place + 1)
+        return updates[best]
+
+    def _forget_failures_but(self, updates: list[Update]) -> None:
+        self._failures = {x: self._failures[x] for x in updates if x in self._failures}
 
     def _list(self) -> list[Update]:
         if saves := manifest.load(self._folder):
@@ -74,9 +96,6 @@ class Updates:
         indexes = {path: f"{path}.index" for path in paths if tf.io.gfile.exists(f"{path}.index")}
         return [Update(path, tf.io.gfile.stat(x).mtime_nsec) for path, x in indexes.items()]
 
-    def _is_resting(self, update: Update) -> bool:
-        return update in self._failures and time.monotonic() < self._failures[update].retry_at
-
     def _fail(self, update: Update | None, error: Exception) -> None:
         now = time.monotonic()
         if update not in self._failures:
@@ -85,12 +104,9 @@ class Updates:
         self._failures[update] = _Failure(str(error), since, now + 0.25 + (now - since) / 2)
 
 
-def _chain(updates: list[Update]) -> list[Update]:
-    """Returns the last of them, after those of its ancestors that are among them."""
-    whole = [i for i, update in enumerate(updates) if not (update.save and update.save.parent)]
-    return updates[max(whole, default=0) :]
-
-
-def _culprit(chain: list[Update], message: str) -> Update:
-    """Returns the checkpoint whose file the error names, so that its descendants wait too."""
+def _culprit(chain: list[Update], error: Exception) -> Update:
+    """Returns the first checkpoint that is at fault, so that its descendants wait too."""
+    if isinstance(error, Mismatch):
+        return chain[0]
+    message = str(error)
     return next((x for x in chain if f"{os.path.basename(x.path)}." in message), chain[-1])

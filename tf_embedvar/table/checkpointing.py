@@ -121,7 +121,8 @@ def _save(trackables: dict[str, StreamedRows], file_prefix: tf.Tensor) -> list[t
     _require_shared(file_prefix, tables.values())
     prefix = tf.strings.regex_replace(file_prefix, f"-{_PACKAGE}.{_SAVER}$", "")
     follower, delta = _follow(trackables)
-    bundles, saves = [], []
+    bundles: list[tf.Tensor] = []
+    saves = []
     for device, keys, handles in _by_device(tables, _saved_key):
         bundles.append(tf.strings.join([file_prefix, f"_{len(bundles)}"]))
         with tf.device(device):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tf_embedvar.internals import could_possibly_record
 from tf_embedvar.table.anchor import ANCHOR_SHAPE
 from tf_embedvar.table.layout import Layout
 from tf_embedvar.table.library import ops
@@ -34,13 +35,11 @@ def layout_of(tables: Sequence["Table"]) -> Layout:
 def run(
     tables: Sequence["Table"], group: dict[str, Any], differentiable: bool, exporting: bool
 ) -> list[tf.Tensor]:
-    if exporting:
-        handles = [table.shards.exported.handle for table in tables]
-        return ops.embed_var_lookup(handles, [], **group).outputs
-    layout = layout_of(tables)
+    # Each anchor is an op to run, which an export that only answers can do without.
+    differentiable &= not exporting or could_possibly_record()
     anchors = [table.anchor for table in tables if differentiable]
-    if not layout.is_remote:
-        handles = [table.shards.parts[0].handle for table in tables]
+    if exporting or not (layout := layout_of(tables)).is_remote:
+        handles = [table.shards.exported.handle for table in tables]
         return ops.embed_var_lookup(handles, [x.value() for x in anchors], **group).outputs
 
     requests, numbers = ops.embed_var_route(owners=layout.owners, S=len(layout.servers), **group)

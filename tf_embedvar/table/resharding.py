@@ -50,13 +50,17 @@ class Resharding:
         self._keep(self._new, self._joining)  # which also shows that they are still there
 
     def commit(self) -> None:
+        """Switches the tables over. It calls no server, and so cannot fail."""
         for table, parts in zip(self._tables, self._parts, strict=True):
             table.layout, table.parts = self._new, [parts.pop(x) for x in self._new.servers]
+
+    def clean_up(self) -> None:
+        """Erases what has moved from where it was. It may be repeated."""
         staying = [server for server in self._new.servers if server not in self._joining]
         places = [self._new.servers.index(server) for server in staying if self._tables]
         _for_all(keep, [([x.parts[n] for x in self._tables], self._new, n) for n in places])
         for table, parts in zip(self._tables, self._parts, strict=True):
-            for part in parts.values():
+            for part in (part for part in parts.values() if not part.closed):
                 table.retire(part)
 
     def abort(self, is_up: Callable[[str], bool]) -> None:
@@ -90,11 +94,11 @@ class Resharding:
         _for_all(keep, jobs if self._parts else [])
 
 
-def start_afresh(table: Shards, layout: Layout, lost: Sequence[str]) -> None:
+def start_afresh(table: Shards, layout: Layout) -> None:
     """After a server is lost: gives a table new parts, which refuse use until it is restored."""
     for server, part in zip(table.layout.servers, table.parts, strict=True):
-        part.abandon() if server in lost else part.close()
-    table.layout, table.parts = layout, [table.new_blank_part(x) for x in layout.servers]
-    for server, part in enumerate(table.parts):
-        keep([part], layout, server)
+        part.close() if server in layout.servers else part.abandon()
+    table.parts, table.layout = [table.new_blank_part(x) for x in layout.servers], layout
+    for place, part in enumerate(table.parts):
+        keep([part], layout, place)
         ops.embed_var_restore_frames(part.handle, stream.read_origin(part.handle)[0], True, False)

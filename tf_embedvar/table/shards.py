@@ -97,7 +97,7 @@ class Shards:
     ) -> tf.Tensor:
         """Returns what `answer(handle, keys)` gives, one number for each key, from its owner."""
         if len(self.parts) == 1:
-            return answer(*self.handles, keys)
+            return answer(self.handles[0], keys)
         pieces = list(self.divide(tf.reshape(keys, [-1]), tf.range(tf.size(keys))))
         answers = tf.dynamic_stitch([x[2] for x in pieces], [answer(*x[:2]) for x in pieces])
         return tf.reshape(answers, tf.shape(keys))
