@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 JOBS := $(shell nproc)
 NATIVE := CMakeLists.txt $(wildcard custom_ops/core/* custom_ops/ops/*)
 
-.PHONY: install demo test test-python test-cpp test-install test-kills test-large sanitize lint bench clean
+.PHONY: install demo test test-python test-cpp test-install test-cluster test-kills test-large sanitize lint bench clean
 
 install: $(VENV)/.installed
 
@@ -26,7 +26,11 @@ test: test-cpp test-python
 
 test-python: install
 	scripts/system-packages librocksdb-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not large and not cluster'
+
+test-cluster: install
+	scripts/system-packages iproute2 openssl
+	$(BIN)/pytest -m 'cluster and not large'
 
 # Kills a process that saves a hundred times, where `make test` does it a few times.
 test-kills: install

@@ -5,9 +5,13 @@ import keras
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Connecting to a cluster changes TensorFlow for the whole process, so those tests go last."""
     items.sort(key=lambda item: "processes" in item.fixturenames)
+    for item in items:
+        if "processes" in item.fixturenames:
+            item.add_marker("cluster")
 
 
 @pytest.fixture(autouse=True)

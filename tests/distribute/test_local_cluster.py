@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, run_python
 
+pytestmark = pytest.mark.cluster
+
 # This runs in a network namespace of its own, and looks in from a second one.
 CONFINED = """
     import json, os, socket, subprocess, sys

@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from cluster_helpers import batches, small_model, state_of
 from helpers import ROOT, close, run_python
@@ -84,6 +85,7 @@ WORKER = """
 """
 
 
+@pytest.mark.cluster
 def test_two_mirrored_workers_equal_one_process_and_each_other(tmp_path):
     cluster, workers = {"worker": network.free_addresses(2)}, []
     code = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n{textwrap.dedent(WORKER)}"

@@ -2,9 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT
 
 
+@pytest.mark.cluster
 def test_it_scales_twice_and_learns():
     command = [sys.executable, ROOT / "examples/elastic_training.py", "--examples", "20000"]
     output = subprocess.run(
