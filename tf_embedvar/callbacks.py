@@ -10,15 +10,15 @@ from tf_embedvar.checkpoint import IncrementalManager
 
 
 class IncrementalCheckpoint(keras.callbacks.Callback):
-    """Saves a delta now and then during `fit`, and once more at its end if need be.
+    """Saves a delta now and then during `fit`, and once more at its end.
 
     Args:
         directory: An `IncrementalManager`, or a folder for one over `Checkpoint(model=model)`.
         save_freq: `"epoch"`, or the number of batches from one save to the next.
         full_every: Every so many saves is a full one, which bounds the time of a restore.
         max_to_keep: How many full saves a manager made here keeps, each with its deltas.
-        restore: Whether `fit` starts from the folder's last save, if there is one. It does not
-            skip the batches that were trained on before.
+        restore: Whether `fit` starts from the folder's last save, if there is one. The model must
+            then be built. It skips neither the batches nor the epochs that were trained on before.
 
     Attributes:
         manager: The `IncrementalManager`.
@@ -49,7 +49,16 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if self._owns_manager:
             self.manager.checkpoint.model = self.model
-        if self._restore:
+        if self._restore and self.manager.latest_checkpoint:
+            model = self.model
+            if not model.built:
+                raise ValueError(
+                    f"{type(self).__name__}: to resume, call the model on a batch before `fit`. "
+                    "Keras would not restore the weights that it has yet to make."
+                )
+            if not model.optimizer.built:  # or its lists of slots are skipped
+                with model.distribute_strategy.scope():
+                    model.optimizer.build(model.trainable_variables)
             self.manager.restore()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -66,8 +75,7 @@ class IncrementalCheckpoint(keras.callbacks.Callback):
             self._save()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._unsaved_batches:
-            self._save()
+        self._save()  # even after no further step: weights may now be averaged, or the best ones
 
     def _save(self) -> None:
         if self.manager.chain_length < self._full_every:

@@ -2,14 +2,17 @@
 
 import contextlib
 import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import in_symbolic_scope
 from keras.src.export.export_utils import get_input_signature
+from keras.src.utils.tracking import TrackedDict, TrackedList, TrackedOrderedDict
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.distribute.coordinator import cluster_coordinator, values
 from tensorflow.python.eager import context, execute
@@ -52,9 +55,36 @@ def own_save_options() -> tf.saved_model.SaveOptions:
     return options
 
 
+def is_retracing_to_save() -> bool:
+    """Whether a `tf.function` is being traced again, for a SavedModel, on what it once took."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "_list_all_concrete_functions_for_serialization" in callers
+
+
 def owner_of(handle: tf.Tensor) -> Any:
     """Returns the variable or the `TrackableResource` that has this handle, or None."""
     return getattr(handle, "_parent_trackable", lambda: None)()
+
+
+def reveal_collections(root: Any) -> None:
+    """Shows checkpoints of `root` what its layers keep in lists and dicts, which Keras hides."""
+
+    def reveal(layer: Any, path: str, value: Any) -> None:
+        if isinstance(value, TrackedDict | TrackedOrderedDict):
+            for key, item in value.items():
+                reveal(layer, f"{path}.{key}", item)
+        elif isinstance(value, TrackedList) or (isinstance(value, tuple) and "." in path):
+            for key, item in enumerate(value):
+                reveal(layer, f"{path}.{key}", item)
+        elif isinstance(value, Trackable) and "." in path:
+            layer._track_trackable(value, path, overwrite=True)
+
+    nodes = tf.train.TrackableView(root).descendants()
+    parts = (x._flatten_layers() for x in nodes if isinstance(x, keras.Layer))
+    for layer in {id(x): x for layers in parts for x in layers}.values():
+        for name, value in list(vars(layer).items()):
+            if not name.startswith("_self_"):  # TensorFlow's own books
+                reveal(layer, name, value)
 
 
 def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:

@@ -4,6 +4,7 @@ import gc
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -229,7 +230,7 @@ def test_a_table_records_changes_only_while_a_manager_lives(tmp_path):
     assert layer.table.stats()["bytes"] == before
 
 
-@pytest.mark.parametrize(("save_freq", "kinds"), [("epoch", "fddf"), (5, "fdd"), (2, "fddfdd")])
+@pytest.mark.parametrize(("save_freq", "kinds"), [("epoch", "fddfd"), (5, "fdd"), (2, "fddfddf")])
 def test_the_callback_saves_all_that_a_resumed_fit_needs(save_freq, kinds, tmp_path):
     model, resumed = (
         click_model(ev.optimizers.Adam(0.1), admission=ev.CounterFilter(2)) for _ in "ab"
@@ -243,3 +244,45 @@ def test_the_callback_saves_all_that_a_resumed_fit_needs(save_freq, kinds, tmp_p
     fit(resumed, 7, callbacks=[ev.callbacks.IncrementalCheckpoint(tmp_path, restore=True)])
     fit(model, 7)
     assert_same_model(resumed, model)
+
+
+class Collected(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tables = {"user": ev.EmbeddingVariable(4)}
+        self.blocks = [[keras.layers.Dense(4), keras.layers.BatchNormalization()]]
+        self.heads = [(keras.layers.Dense(1),)]
+
+    def call(self, ids):
+        dense, normalize = self.blocks[0]
+        return self.heads[0][0](normalize(dense(self.tables["user"](ids))))
+
+
+def test_layers_in_lists_and_dicts_resume(tmp_path):
+    ids = np.arange(16)
+    model, resumed, serving = Collected(), Collected(), Collected()
+
+    def train_once(x, *callbacks):
+        x.fit(ids, ids % 2, shuffle=False, verbose=0, callbacks=callbacks)
+
+    for x in (model, resumed):
+        x.compile(ev.optimizers.Adam(0.1), "mse")
+    serving(ids)
+    train_once(model, ev.callbacks.IncrementalCheckpoint(tmp_path / "saves"))
+    resuming = ev.callbacks.IncrementalCheckpoint(tmp_path / "saves", restore=True)
+    with pytest.raises(ValueError, match="call the model on a batch"):
+        train_once(resumed, resuming)
+    resumed(ids)
+    train_once(resumed, resuming)
+    train_once(model)
+    equal(resumed(ids), model(ids))
+    IncrementalManager(tf.train.Checkpoint(model=serving), tmp_path / "saves").restore()
+    equal(serving(ids), model(ids))
+
+
+def test_the_last_save_has_the_weights_that_fit_leaves(tmp_path):
+    model, serving = click_model(ev.optimizers.Adam(0.1)), click_model()
+    best = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    fit(model, epochs=3, callbacks=[best, ev.callbacks.IncrementalCheckpoint(tmp_path)])
+    IncrementalManager(tf.train.Checkpoint(model=serving), tmp_path).restore()
+    equal(serving(click_data()[0]), model(click_data()[0]))

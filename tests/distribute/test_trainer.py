@@ -202,3 +202,25 @@ def test_bad_arguments(connect):
         trainer.fit(endless, 1, 1, verbose=0)
     with pytest.raises(ValueError, match="num_ps"), ev.distribute.local_cluster(0, 1):
         pass
+
+
+class Clicks(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="clicks")
+        self.total = self.add_variable((), "zeros")
+
+    def update_state(self, labels, predictions, sample_weight=None):
+        self.total.assign_add(tf.reduce_sum(tf.cast(labels, tf.float32)))
+
+    def result(self):
+        return self.total
+
+
+def test_a_metric_may_give_its_variable(connect):
+    def build():
+        model = small_model()
+        model.compile(ev.optimizers.SGD(), "mse", metrics=[Clicks()])
+        return model
+
+    history = Trainer(connect(1, 1), build).fit(batches, verbose=0).history
+    assert history["clicks"] == [sum(np.sum(labels) for _, labels in batches())]

@@ -137,6 +137,27 @@ def test_a_portable_export_can_be_frozen_into_one_graph(varied, tmp_path):
     assert_answers(answer, as_arrays(varied(inputs)))
 
 
+def test_the_lite_converter_takes_a_portable_export(tmp_path):
+    model, table = one_table()
+    table.insert([3], np.ones((1, 8)))
+    ev.serving.export(model, tmp_path, portable=True)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
+    converter.target_spec.supported_ops = [
+        tf.lite.OpsSet.TFLITE_BUILTINS,
+        tf.lite.OpsSet.SELECT_TF_OPS,
+    ]
+    assert converter.convert()[4:8] == b"TFL3"
+
+
+def test_a_portable_export_finds_ids_of_any_pattern(tmp_path):
+    model, table = one_table(1)
+    grid = (np.arange(300)[:, None] << 32 | np.arange(300)).ravel()
+    keys = np.unique([*grid, *np.arange(0, 10**9, 3 * 5 * 7 * 11 * 13 * 2), *-np.arange(9000)])
+    table.insert(keys[::2], keys[::2, None] % 1000)
+    ev.serving.export(model, tmp_path, portable=True)
+    equal(served(tmp_path)(keys), model(keys))
+
+
 @KINDS
 @pytest.mark.parametrize("width", [1, 7, 8, 33])
 def test_keys_keep_their_rows_and_an_unseen_one_its_vector(portable, width, tmp_path):
@@ -170,7 +191,7 @@ def test_both_kinds_quantize_alike_and_as_documented(quantize, varied, tmp_path)
             equal(answer, rows.astype(np.float16))
         else:
             assert (np.abs(answer - rows) <= np.abs(rows).max(1, keepdims=True) / 253).all()
-        row_bytes = 8 + {"float16": 64, "int8": 36}[quantize]
+        row_bytes = 8 + 2 * portable + {"float16": 64, "int8": 36}[quantize]
         assert 1 < size_of_variables(tmp_path / "rows") / (20_000 * row_bytes) < 1.08
 
         ev.serving.export(varied, tmp_path / "varied", portable, quantize)
@@ -319,8 +340,9 @@ def test_an_export_whose_rows_were_not_restored_refuses_to_serve(tmp_path):
     root.serve = tf.function(lambda: root.layer.table.lookup([1]), input_signature=[])
     tf.saved_model.save(root, tmp_path)
     options = tf.saved_model.LoadOptions(experimental_skip_checkpoint=True)
+    loaded = tf.saved_model.load(tmp_path, options=options)
     with pytest.raises(tf.errors.FailedPreconditionError, match="incomplete"):
-        tf.saved_model.load(tmp_path, options=options).serve()
+        loaded.serve()
 
 
 def test_an_export_has_no_training_state_and_says_so(tmp_path):

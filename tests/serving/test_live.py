@@ -114,8 +114,8 @@ def test_a_subclassed_model_with_a_stock_lookup_table(tmp_path):
     model(RANKER_INPUTS)
     live = following(model, tmp_path, input_signature=[RANKER_SIGNATURE])
     manager = manager_of(model, tmp_path / "updates")
-    manager.save()  # Keras hides the list of tables until the optimizer is built
-    assert not live.refresh() and "attributes or tuples" in str(live.errors)
+    manager.save()  # with the list of tables, which Keras hides until the optimizer is built
+    assert live.refresh()
     train_on(model, model.optimizer, RANKER_INPUTS)
     manager.save()
     assert live.refresh() and not live.errors
@@ -391,3 +391,17 @@ def test_memory_stays_within_the_budget_and_levels_off(tmp_path):
     assert on_ssd < 100e6  # of 256 MB
     assert max(reloads, updates) < 26e6  # one table
     assert threads < 2e6
+
+
+def test_recurrent_layers_with_dropout_follow_a_twin(tmp_path):
+    def build():
+        recurrent = keras.layers.Bidirectional(keras.layers.LSTM(2, dropout=0.1))
+        layers = [ev.EmbeddingVariable(4), recurrent, keras.layers.Dense(1)]
+        return keras.Sequential([keras.Input([2], dtype="int64"), *layers])
+
+    ids, live, model = np.arange(8).reshape(4, 2), following(build(), tmp_path), build()
+    model.compile(ev.optimizers.SGD(0.5), "mse")
+    model.train_on_batch(ids, np.ones(4))
+    manager_of(model, tmp_path / "updates").save()
+    assert live.refresh()
+    close(live(ids), model(ids), 1e-6)

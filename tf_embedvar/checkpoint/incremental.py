@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embedvar import arguments
+from tf_embedvar import arguments, internals
 from tf_embedvar.checkpoint import manifest
 from tf_embedvar.table import stream
 from tf_embedvar.table.checkpointing import Follower, StreamedRows
@@ -87,6 +87,7 @@ class IncrementalManager:
                 save.verify(self.directory)
 
             path = self._path(saves[-1].name)
+            internals.reveal_collections(self.checkpoint)
             self._followed, self._follower = None, Follower()
             with stream.naming(path), self._follower.following():
                 self.checkpoint.read(path).expect_partial()
@@ -106,6 +107,7 @@ class IncrementalManager:
             parent = last.name if delta and last and last == self._followed else None
             name = f"{'delta' if parent else 'full'}-{last.number + 1 if last else 1:08d}"
 
+            internals.reveal_collections(self.checkpoint)
             self._followed = None  # a save that fails has still used up the tables' records
             if parent is None:  # no record may reach back beyond a full save, which pruning trusts
                 self._follower = Follower()

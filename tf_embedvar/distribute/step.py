@@ -64,8 +64,9 @@ class Step:
         values = [
             (x, y.reshape(x.shape).astype(x.dtype)) for x, y in zip(metrics, pieces, strict=False)
         ]
-        with keras.StatelessScope(values):
-            results = self._model.get_metrics_result()
+        with keras.StatelessScope(values):  # A result may be a variable, so it is read in here.
+            found = self._model.get_metrics_result()
+            results = {name: keras.ops.convert_to_numpy(x) for name, x in found.items()}
         results |= zip(reversed(self._other_logs), latest[::-1], strict=False)
         return {name: float(x) if np.ndim(x) == 0 else np.asarray(x) for name, x in results.items()}
 

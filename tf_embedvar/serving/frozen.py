@@ -15,6 +15,7 @@ from tf_embedvar.table.options import ROW_TYPES
 from tf_embedvar.table.table import Table
 
 VARIABLE_NAME = "tf_embedvar_frozen"
+_LONGEST_CHAIN = 16
 _RUNS = 8  # custom_ops/core/initial_rows.h has the rule that _InitialRows repeats
 
 
@@ -31,35 +32,46 @@ def _allocate(shape: tuple[int, ...], dtype: type | str) -> np.ndarray:
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
-def _sorted_keys(table: Table) -> np.ndarray:
-    frames = stream.read(table.shards, values_in=0)
-    pieces = [rows.keys for rows in stream.rows_in(frames)]
-    keys = np.concatenate(pieces, out=_allocate((sum(map(len, pieces)),), np.int64))
-    keys.sort()
-    return keys
+def _chained(table: Table) -> tuple[np.ndarray, np.ndarray, int]:
+    """Orders a table's keys by their remainder modulo some number, which makes short chains.
+
+    Returns the keys and then `_LONGEST_CHAIN` more, where each chain starts, and the longest.
+    """
+    keys = np.concatenate([x.keys for x in stream.rows_in(stream.read(table.shards, values_in=0))])
+    modulus, draw = len(keys) // 2, np.random.default_rng()  # unseeded, against chosen ids
+    while True:
+        modulus = (modulus + int(draw.integers(1, modulus // 16 + 3))) | 1
+        lengths = np.bincount(keys % modulus, minlength=modulus)
+        if lengths.max() <= _LONGEST_CHAIN:
+            break
+    ordered = _allocate((len(keys) + _LONGEST_CHAIN,), np.int64)
+    ordered[: len(keys)] = keys[np.argsort(keys % modulus)]
+    ordered[len(keys) :] = ordered[len(keys) - 1]  # a search takes the first that is equal
+    starts = (np.cumsum(lengths) - lengths).astype(np.int32 if len(ordered) < 2**31 else np.int64)
+    return ordered, starts, int(lengths.max())
 
 
 class FrozenTable:
-    """A table's keys in order, and their rows."""
+    """A hash table that is searched by gathering, since converters lack a binary search."""
 
     def __init__(self, table: Table, quantize: str | None) -> None:
         # Converters know bfloat16 less well than the others.
         dtype = quantize or ("float16" if table.options.row_dtype == "float16" else "float32")
         self.width = table.width
-        keys = _sorted_keys(table)
-        rows = _allocate((len(keys), self.width), dtype)
-        scales = _allocate((len(keys) * (dtype == "int8"), 1), np.float32)
+        keys, starts, self.longest_chain = _chained(table)
+        self.size = len(keys) - _LONGEST_CHAIN
+        rows = _allocate((self.size + 1, self.width), dtype)  # a chain may start at the end
+        scales = _allocate((len(rows) * (dtype == "int8"), 1), np.float32)
         step = stream.FRAME_BYTES // (4 * self.width) + 1
         with stream.naming(table.name):
-            for start in range(0, len(keys), step):
-                piece = slice(start, start + step)
+            for start in range(0, self.size, step):
+                piece = slice(start, min(start + step, self.size))
                 values = table.lookup(keys[piece])
                 packed = ops.embed_var_pack_rows(values, ROW_TYPES.index(dtype)).numpy()
                 rows[piece].view(np.uint8)[:] = packed[:, : rows.strides[0]]
                 if dtype == "int8":
                     scales[piece].view(np.uint8)[:] = packed[:, self.width :]
-        self.size = len(keys)
-        self.keys, self.rows, self.scales = map(_variable, (keys, rows, scales))
+        self.variables = [_variable(array) for array in (starts, keys, rows, scales)]
 
         _, origin, options = describe(table.shards.handles[0])
         self.seed, self.by_remainder = origin.seed, origin.by_remainder
@@ -70,20 +82,19 @@ class FrozenTable:
             self.sample = np.full((1, self.width), options.admission.default_value, np.float32)
             self.by_remainder = True
 
-    def nearest(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns a stored key for each key, equal to it if it has a row, and that key's row."""
-        if self.size == 0:
-            return tf.bitwise.invert(keys), tf.zeros([tf.size(keys), self.width])
+    def candidates(self, keys: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns where each key's chain starts, and the `count` stored keys from there on."""
+        starts, stored, *_ = self.variables
         # Not ResourceGather, after which each read of a variable copies all of it.
-        stored = self.keys.read_value()
-        below = tf.raw_ops.LowerBound(
-            sorted_inputs=stored[None], values=keys[None], out_type=tf.int64
-        )
-        places = tf.minimum(below[0], self.size - 1)
-        rows = tf.cast(tf.gather(self.rows.read_value(), places), tf.float32)
-        if self.rows.dtype == tf.int8:
-            rows *= tf.gather(self.scales.read_value(), places)
-        return tf.gather(stored, places), rows
+        first = tf.cast(tf.gather(starts.read_value(), keys % starts.shape[0]), tf.int64)
+        if self.size == 0:
+            return first, tf.tile(tf.bitwise.invert(keys)[:, None], [1, count])
+        return first, tf.gather(stored.read_value(), first[:, None] + np.arange(count))
+
+    def rows_at(self, places: tf.Tensor) -> tf.Tensor:
+        *_, stored, scales = self.variables
+        rows = tf.cast(tf.gather(stored.read_value(), places), tf.float32)
+        return rows * tf.gather(scales.read_value(), places) if stored.dtype == tf.int8 else rows
 
 
 def _mix(x: tf.Tensor) -> tf.Tensor:
@@ -138,19 +149,31 @@ class FrozenTables:
             self._initial_rows[tables] = unscoped(
                 lambda: _InitialRows([*map(self._frozen, tables)])
             )
-        found = [self._tables[table].nearest(x) for table, x in zip(tables, keys, strict=True)]
-        join = functools.partial(tf.concat, axis=0)
-        stored, rows = (join(list(column)) for column in zip(*found, strict=True))
-        all_keys, counts = join(list(keys)), join(tf.shape_n(list(keys), tf.int64))
+        frozen, join = (
+            [self._tables[table] for table in tables],
+            functools.partial(tf.concat, axis=0),
+        )
+        depth = max(1, *(table.longest_chain for table in frozen))
+        chains = [table.candidates(x, depth) for table, x in zip(frozen, keys, strict=True)]
+        first, stored = (join(list(column)) for column in zip(*chains, strict=True))
+        all_keys, counts = join(list(keys)), join([tf.shape(x, tf.int64) for x in keys])
 
-        missing = tf.where(stored != all_keys)
-        owners = tf.searchsorted(tf.cumsum(counts), missing[:, 0], side="right")
+        # The first match has the highest score, and none has 0.
+        scores = tf.cast(stored == all_keys[:, None], tf.int32) * np.arange(
+            depth, 0, -1, dtype=np.int32
+        )
+        best = tf.cast(tf.reduce_max(scores, axis=1), tf.int64)
+        places = tf.split(first + (depth - best) % depth, counts, num=len(keys))
+        rows = join([table.rows_at(x) for table, x in zip(frozen, places, strict=True)])
+
+        missing = tf.where(best == 0)
+        owners = tf.reduce_sum(tf.cast(missing >= tf.cumsum(counts), tf.int32), axis=1)
         initial = self._initial_rows[tables](tf.gather(all_keys, missing[:, 0]), owners)
         return tf.split(tf.tensor_scatter_nd_update(rows, missing, initial), counts, num=len(keys))
 
     def release(self) -> None:
         """Frees the copies, whose handles live on in any trace that the model has cached."""
-        variables = [x for one in self._tables.values() for x in (one.keys, one.rows, one.scales)]
+        variables = [x for one in self._tables.values() for x in one.variables]
         for variable in variables + [one.samples for one in self._initial_rows.values()]:
             tf.raw_ops.AssignVariableOp(
                 resource=variable.handle, value=tf.zeros([0], variable.dtype)

@@ -53,10 +53,11 @@ class LoadedExport:
 
         captured = {id(x) for endpoint in self.endpoints.values() for x in endpoint.captures}
         handles = {key: x for key, x in self._handles() if id(x) in captured}
-        anchors = [entry.key for entry in own.weights if self._is_anchor(entry)]
-        self._zeros = tf.Variable(tf.zeros(ANCHOR_SHAPE), trainable=False)
-        self._anchors = {
-            id(handles.pop(key)): self._zeros.handle for key in anchors if key in handles
+        unlearned = [entry.key for entry in own.weights if self._is_unlearned(entry)]
+        self._unlearned = {
+            id(handles.pop(key)): tf.Variable(own.read(key), trainable=False)
+            for key in unlearned
+            if key in handles
         }
         self._weights = [entry for entry in own.weights if entry.key in handles]
         used = {entry.name for entry in self._weights}  # under a strategy, Keras exports some twice
@@ -93,16 +94,19 @@ class LoadedExport:
         """Returns what each endpoint takes after its inputs."""
         parts = [*state.weights, *state.tables]
         handles = {id(old): new.handle for old, new in zip(self._replaced, parts, strict=True)}
-        handles |= self._anchors
+        handles |= {old: new.handle for old, new in self._unlearned.items()}
         return {
             name: [handles.get(id(x), x) for x in endpoint.captures]
             for name, endpoint in self.endpoints.items()
         }
 
-    def _is_anchor(self, entry: matching.Entry) -> bool:
-        """Keras exports them, and they never change."""
-        is_like = entry.name.split("/")[-1] == "embeddings" and entry.form[1] == ANCHOR_SHAPE
-        return is_like and not self._own.read(entry.key).any()
+    def _is_unlearned(self, entry: matching.Entry) -> bool:
+        """Keras exports the tables' anchors and the seeds of dropout, which no update brings."""
+        name = entry.name.split("/")[-1]
+        is_like_anchor = name == "embeddings" and entry.form[1] == ANCHOR_SHAPE
+        return name == "seed_generator_state" or (
+            is_like_anchor and not self._own.read(entry.key).any()
+        )
 
     def _blank_tables(self) -> list[Resource]:
         return [

@@ -65,8 +65,8 @@ def find(
         if entry not in keys:
             raise Mismatch(
                 f"'{prefix}' has nothing that is plainly the export's '{entry.name}'. Checkpoint "
-                "the model that was exported, give its layers names that differ, and keep them in "
-                "attributes or tuples."
+                "the model that was exported, and give its layers names that differ. Only an "
+                "`IncrementalManager` saves all that a model keeps in lists and dicts."
             )
     return [keys[entry] for entry in wanted]
 
@@ -85,7 +85,7 @@ def _parsed(entry: Entry, kinds: set[str]) -> _Named:
     named = _Named([], [], entry)
     for part in entry.name.split("/"):
         kind = re.sub(r"_\d+$", "", part)
-        is_automatic = kind.replace("_", "") in kinds
+        is_automatic = re.sub("^forward_|^backward_|_", "", kind) in kinds
         named.parts.append(kind if is_automatic else part)
         named.numbers.append(int(part[len(kind) + 1 :] or 0) if is_automatic else None)
     return named

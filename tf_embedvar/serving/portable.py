@@ -60,7 +60,10 @@ def _sum_bags(feature: FlatFeature, values: tf.Tensor, width: int) -> tf.Tensor:
         return tf.reduce_sum(_by_id(feature, values, width), axis=-2)
     if len(feature.bags) == 1:
         (splits,) = feature.bags
-        bags = tf.searchsorted(splits[1:], tf.range(splits[-1]), side="right")
+        ending_at = tf.math.unsorted_segment_sum(
+            tf.ones_like(splits[1:]), splits[1:], splits[-1] + 1
+        )
+        bags = tf.cumsum(ending_at)[:-1]
         return tf.math.unsorted_segment_sum(values, bags, tf.size(splits) - 1)
     indices, dense_shape = feature.bags
     return tf.scatter_nd(indices[:, :-1], values, tf.concat([dense_shape[:-1], [width]], 0))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embedvar.arguments import INT64_MAX
-from tf_embedvar.internals import in_symbolic_scope
+from tf_embedvar.internals import in_symbolic_scope, is_retracing_to_save
 
 Ids = Any  # a dense, ragged or sparse tensor, or anything that converts to a dense one
 
@@ -73,9 +73,11 @@ def is_stand_in(dtype: tf.DType) -> bool:
     """Whether ids are floats only because Keras has forgotten what a subclassed model takes.
 
     It calls one on float32 placeholders to rebuild it on loading, and to trace the default
-    signature of any SavedModel that it is in.
+    signature of any SavedModel that it is in. The model's own functions remember that call.
     """
-    return dtype.is_floating and (in_symbolic_scope() or _in_default_signature())
+    return dtype.is_floating and (
+        in_symbolic_scope() or _in_default_signature() or is_retracing_to_save()
+    )
 
 
 def _in_default_signature() -> bool:
