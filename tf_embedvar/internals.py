@@ -1,7 +1,9 @@
 """Every private name imported from TensorFlow or Keras. tests/test_internals.py pins them."""
 
+import collections
 import contextlib
 import inspect
+import re
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +68,28 @@ def owner_of(handle: tf.Tensor) -> Any:
     return getattr(handle, "_parent_trackable", lambda: None)()
 
 
+def _layers_of(root: Any) -> list[Any]:
+    nodes = tf.train.TrackableView(root).descendants()
+    parts = (x._flatten_layers() for x in nodes if isinstance(x, keras.Layer))
+    return list({id(x): x for layers in parts for x in layers}.values())
+
+
+def tell_weights_apart(root: Any) -> None:
+    """Gives their Keras paths to the weights that would be saved under one name and shape.
+
+    The variable of a layer that was built inside another's call lacks its own layer's name.
+    """
+    alike: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+    for layer in _layers_of(root):
+        for weight in layer._trainable_variables + layer._non_trainable_variables:
+            if weight._value is not None:
+                alike[weight._value.name, weight.shape][id(weight)] = weight
+    for weights in (x.values() for x in alike.values() if len(x) > 1):
+        for weight in weights:
+            variable = getattr(weight._value, "_v", weight._value)  # wrapped, if on a server
+            variable._handle_name = re.sub(r"[^\w./-]", "_", weight.path, flags=re.ASCII) + ":0"
+
+
 def reveal_collections(root: Any) -> None:
     """Shows checkpoints of `root` what its layers keep in lists and dicts, which Keras hides."""
 
@@ -79,9 +103,7 @@ def reveal_collections(root: Any) -> None:
         elif isinstance(value, Trackable) and "." in path:
             layer._track_trackable(value, path, overwrite=True)
 
-    nodes = tf.train.TrackableView(root).descendants()
-    parts = (x._flatten_layers() for x in nodes if isinstance(x, keras.Layer))
-    for layer in {id(x): x for layers in parts for x in layers}.values():
+    for layer in _layers_of(root):
         for name, value in list(vars(layer).items()):
             if not name.startswith("_self_"):  # TensorFlow's own books
                 reveal(layer, name, value)

@@ -216,11 +216,15 @@ class Clicks(keras.metrics.Metric):
         return self.total
 
 
-def test_a_metric_may_give_its_variable(connect):
+def test_validation_is_checked_first_and_a_metric_may_give_its_variable(connect):
     def build():
         model = small_model()
         model.compile(ev.optimizers.SGD(), "mse", metrics=[Clicks()])
         return model
 
-    history = Trainer(connect(1, 1), build).fit(batches, verbose=0).history
+    trainer = Trainer(connect(1, 1), build)
+    with pytest.raises(TypeError, match="validation_data of type tuple"):
+        trainer.fit(batches, validation_data=([1], [0]))
+    assert trainer.model.optimizer.iterations == 0
+    history = trainer.fit(batches, verbose=0).history
     assert history["clicks"] == [sum(np.sum(labels) for _, labels in batches())]

@@ -405,3 +405,27 @@ def test_recurrent_layers_with_dropout_follow_a_twin(tmp_path):
     manager_of(model, tmp_path / "updates").save()
     assert live.refresh()
     close(live(ids), model(ids), 1e-6)
+
+
+class Deep(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tables = [ev.EmbeddingVariable(4), ev.EmbeddingVariable(4)]
+        self.hidden = [keras.layers.Dense(4, "tanh") for _ in range(3)]
+
+    def call(self, ids):
+        vectors = self.tables[0](ids) + 2 * self.tables[1](ids)
+        for layer in self.hidden:
+            vectors = layer(vectors)
+        return vectors
+
+
+def test_a_subclassed_model_whose_layers_have_one_shape_follows_a_twin(tmp_path):
+    ids, exported, model = np.arange(8), Deep(), Deep()
+    exported(ids), model(ids)
+    live = following(exported, tmp_path)
+    model.compile(ev.optimizers.Adam(0.1), "mse")
+    model.train_on_batch(ids, np.ones((8, 4)))
+    manager_of(model, tmp_path / "updates").save()
+    assert live.refresh(), live.errors
+    close(live(ids), model(ids), 1e-6)

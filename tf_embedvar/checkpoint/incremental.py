@@ -108,6 +108,7 @@ class IncrementalManager:
             name = f"{'delta' if parent else 'full'}-{last.number + 1 if last else 1:08d}"
 
             internals.reveal_collections(self.checkpoint)
+            internals.tell_weights_apart(self.checkpoint)
             self._followed = None  # a save that fails has still used up the tables' records
             if parent is None:  # no record may reach back beyond a full save, which pruning trusts
                 self._follower = Follower()

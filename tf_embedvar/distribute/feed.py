@@ -34,6 +34,14 @@ def _takes_context(dataset_fn: Callable[..., Any]) -> bool:
     return first is not None and (first.default is first.empty or "context" in first.name)
 
 
+def require_function(argument: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(
+            "Trainer: each worker makes its own dataset, so pass a function that returns one. "
+            f"Received: {argument} of type {type(value).__name__}"
+        )
+
+
 class Feed:
     """There is a pipeline for each worker. One whose worker goes is opened again on another.
 
@@ -44,11 +52,7 @@ class Feed:
     """
 
     def __init__(self, dataset_fn: Any, is_one_pass: bool) -> None:
-        if not callable(dataset_fn):
-            raise TypeError(
-                "Trainer: each worker makes its own dataset, so pass a function that returns one. "
-                f"Received: {dataset_fn!r}"
-            )
+        require_function("dataset_fn", dataset_fn)
         self._dataset_fn, self._is_one_pass = dataset_fn, is_one_pass
         self._tags = itertools.count()
         self._by_tag: dict[int, Pipeline] = {}

@@ -13,7 +13,7 @@ from tf_embedvar import arguments, internals
 from tf_embedvar.callbacks import IncrementalCheckpoint
 from tf_embedvar.distribute.cluster import Cluster
 from tf_embedvar.distribute.control import Controller, ControlService
-from tf_embedvar.distribute.feed import Feed
+from tf_embedvar.distribute.feed import Feed, require_function
 from tf_embedvar.distribute.loop import Loop, Progress, WentBack
 from tf_embedvar.distribute.protocol import Credentials, Tls
 from tf_embedvar.distribute.step import Step
@@ -131,6 +131,8 @@ class Trainer:
         epochs = arguments.integer("Trainer", "epochs", epochs, least=0)
         steps, model = _checked_steps("steps_per_epoch", steps_per_epoch), self.model
         validation_steps = _checked_steps("validation_steps", validation_steps)
+        if validation_data is not None:
+            require_function("validation_data", validation_data)
         hooks = self._callback_list(
             callbacks, verbose, add_history=True, epochs=epochs, steps=steps
         )
@@ -215,7 +217,8 @@ class Trainer:
             if done:
                 loop.call_back(hooks.on_epoch_end, epoch, logs)
             if has_run_out:
-                warnings.warn("The input ran out of data. Use `repeat()`.", stacklevel=3)
+                advice = "Use `repeat()`, or give its WorkQueue more `num_epochs`."
+                warnings.warn(f"The input ran out of data. {advice}", stacklevel=3)
                 break
         with self.strategy.scope():
             loop.persist(

@@ -56,6 +56,7 @@ def export(
             with internals.save_context(options):
                 flat = signature.on_flat_tensors(serve, specs, names)
             _require_only_lookups(flat, allowed={"EmbedVarLookup"} if not portable else set())
+            internals.tell_weights_apart(model)
             root = tf.Module()
             root.serve, root.state = serve, _state_of(model, flat)
             tf.saved_model.save(root, path, {"serve": flat, "serving_default": flat}, options)
