@@ -130,7 +130,7 @@ class Supervisor:
             if id(state) not in covered and (table or weight.handle.device in lost):
                 raise Unrecoverable(
                     f"'{weight.path}' was on a server that is lost, and is not in the checkpoints. "
-                    "Keep a subclassed model's layers in attributes or tuples, not lists or dicts."
+                    "The manager's checkpoint must have the whole model and its optimizer."
                 )
         return self.manager
 
